@@ -1,0 +1,15 @@
+import { sha256 } from "@noble/hashes/sha2.js";
+import { bytesToHex } from "@noble/hashes/utils.js";
+import { isRecord } from "./text.js";
+
+/** JSON with every object's keys in order, so that equal data gives equal text. */
+export function canonicalJson(value: unknown): string {
+  return JSON.stringify(value, (_, inner: unknown) =>
+    isRecord(inner) ? Object.fromEntries(Object.entries(inner).sort(([a], [b]) => (a < b ? -1 : 1))) : inner,
+  );
+}
+
+/** SHA-256 of a text, in hex. Synchronous, which Web Crypto is not. */
+export function digestText(text: string): string {
+  return bytesToHex(sha256(new TextEncoder().encode(text)));
+}

@@ -1,0 +1,49 @@
+/** Codes for input that planrun declines to work on. Nothing ran, and the same input will be declined again. */
+const REFUSAL_CODES = [
+  "plan_invalid",
+  "profile_invalid",
+  "file_unreadable",
+  "model_not_found",
+  "model_unsupported",
+  "model_corrupt",
+  "hub_unreachable",
+  "hub_denied",
+  "download_failed",
+  "device_unavailable",
+  "does_not_fit",
+  "graph_invalid",
+  "input_invalid",
+  "context_exceeded",
+] as const;
+
+/** Codes for work that started and could not finish. */
+type FailureCode = "device_lost" | "device_error" | "out_of_memory" | "compile_failed" | "disposed" | "internal";
+
+export type ErrorCode = (typeof REFUSAL_CODES)[number] | FailureCode;
+
+/** Every error that planrun raises on purpose. `code` is stable; the wording of `message` and `hint` is not. */
+export class PlanrunError extends Error {
+  override name = "PlanrunError";
+  readonly code: ErrorCode;
+  /** What to do about it, when that is known. */
+  readonly hint: string | undefined;
+
+  constructor(code: ErrorCode, message: string, options: { hint?: string; cause?: unknown } = {}) {
+    super(message, "cause" in options ? { cause: options.cause } : undefined);
+    this.code = code;
+    this.hint = options.hint;
+  }
+}
+
+export function isRefusal(error: unknown): error is PlanrunError {
+  return error instanceof PlanrunError && (REFUSAL_CODES as readonly string[]).includes(error.code);
+}
+
+export function messageOf(error: unknown): string {
+  return error instanceof Error ? error.message : String(error);
+}
+
+/** For states that only a fault in planrun itself can reach. */
+export function invariant(condition: unknown, message: string): asserts condition {
+  if (!condition) throw new PlanrunError("internal", `internal error: ${message}`);
+}

@@ -1,0 +1,75 @@
+import type { DeviceProfile } from "./profile.js";
+
+/** A file that is read in pieces. */
+export interface ByteSource {
+  /** The file's name within its model, for messages. */
+  readonly name: string;
+  readonly size: number;
+  /** Fills `target` from `offset`, or rejects: it never returns fewer bytes. */
+  read(offset: number, target: Uint8Array): Promise<void>;
+}
+
+export interface Progress {
+  /** `download`: bytes of one file from the hub. `load`: bytes of weights placed on the device. */
+  readonly stage: "download" | "load";
+  readonly file?: string;
+  readonly loaded: number;
+  readonly total: number;
+}
+
+export interface TransferOptions {
+  readonly signal?: AbortSignal;
+  readonly onProgress?: (progress: Progress) => void;
+  /** Something that the user should know, and that does not stop the work. */
+  readonly onNotice?: (message: string) => void;
+}
+
+/** The files of one checkpoint, wherever they are. */
+export interface ModelFiles {
+  /** The folder or hub id, for messages. */
+  readonly label: string;
+  /** The weights file, if the user named one. */
+  readonly chosenFile?: string;
+  list(): Promise<string[]>;
+  /** A whole small file, or `undefined` if the model has none of that name. */
+  read(name: string): Promise<Uint8Array | undefined>;
+  /** A large file. Opening it downloads nothing, so headers can be checked first. */
+  open(name: string): Promise<ByteSource | undefined>;
+  /** Makes these files local, so that reading all of them is fast. */
+  fetch(names: readonly string[], options: TransferOptions): Promise<void>;
+}
+
+export interface ModelReference {
+  /** A folder, a file, or a hub id with an optional `@revision`. */
+  readonly source: string;
+  readonly revision?: string;
+  readonly file?: string;
+}
+
+export interface GpuAdapterEntry {
+  readonly profile: DeviceProfile;
+  /** An adapter gives one device only, so every call makes a new one. */
+  requestAdapter(): Promise<GPUAdapter>;
+}
+
+export interface GpuInventory {
+  readonly adapters: readonly GpuAdapterEntry[];
+  /** How to get an adapter on this host. */
+  readonly advice: string;
+}
+
+/** All that the core asks of its surroundings. */
+export interface Host {
+  readonly memoryBytes: number;
+  /** Resolves `path` against the folder `base`, or against the working directory. */
+  resolvePath(base: string | undefined, path: string): string;
+  folderOf(path: string): string;
+  /** Reads a whole file, and refuses one above `maxBytes` without reading it all. */
+  readFile(path: string, maxBytes: number): Promise<Uint8Array>;
+  openModel(reference: ModelReference, base: string | undefined, options: TransferOptions): Promise<ModelFiles>;
+  gpus(): Promise<GpuInventory>;
+  /** Awaits work on a GPU without spinning a core, and without starving the event loop. */
+  awaitGpu<T>(work: Promise<T>): Promise<T>;
+  /** Lets timers and I/O callbacks run. */
+  yieldToEventLoop(): Promise<void>;
+}

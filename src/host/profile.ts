@@ -1,0 +1,116 @@
+import { z } from "zod/v3";
+import { byteSize } from "./byte-size.js";
+
+const count = z.number().int().min(1).max(1024);
+const powerOfTwo = count.refine((value) => (value & (value - 1)) === 0, "must be a power of two");
+
+const linearGeometry = z.discriminatedUnion("style", [
+  z
+    .object({
+      style: z.literal("direct").describe("Threads read weights straight into registers."),
+      workgroup: powerOfTwo,
+      threads_per_row: powerOfTwo.describe("Threads that share the dot product of one weight row."),
+      rows_per_thread: count.max(16).describe("Weight rows that one thread accumulates."),
+      columns: count.max(16).describe("Activation rows that one pass over the weights serves."),
+    })
+    .strict(),
+  z
+    .object({
+      style: z.literal("tiled").describe("Weights and activations are unpacked into workgroup memory, once a tile."),
+      threads_x: count.max(32),
+      threads_y: count.max(32),
+    })
+    .strict(),
+]);
+
+const attentionGeometry = z
+  .object({
+    style: z
+      .enum(["registers", "tiled"])
+      .describe("registers: each thread keeps its own softmax. tiled: a workgroup scores a tile of keys together."),
+    threads_per_query: powerOfTwo,
+    shared_heads: count.max(8).describe("The most query heads that share one read of a key and value."),
+  })
+  .strict();
+
+const phaseGeometry = z
+  .object({
+    linear: linearGeometry,
+    attention: attentionGeometry,
+    reduce_threads: powerOfTwo.describe("Threads that share one row of a reduction."),
+    sample_threads: powerOfTwo.describe("Threads that share the choice of one token."),
+  })
+  .strict();
+
+const geometries = z.object({ decode: phaseGeometry, prefill: phaseGeometry }).strict();
+
+const flag = z.boolean().optional();
+
+const deviceProfile = z
+  .object({
+    backend: z.string().min(1),
+    device: z.string().min(1),
+    description: z.string().optional().describe("The adapter and its driver."),
+    capabilities: z
+      .object({ exact_completion: flag, transfers: flag, collectives: flag })
+      .strict()
+      .describe("A capability that is not listed counts as missing."),
+    features: z.array(z.string()).describe("WebGPU feature names."),
+    limits: z
+      .record(z.number().int().min(0))
+      .describe("WebGPU limits. For one that is not listed, the planner assumes the default."),
+    geometries: geometries.optional().describe("Kernel geometries. Absent: the defaults for this kind of device."),
+    memory_bytes: byteSize.optional().describe("The device's memory, which WebGPU does not report."),
+    reserved_bytes: byteSize.optional().describe("The part of memory_bytes that a plan may not use."),
+  })
+  .strict();
+
+export const PROFILE_VERSION = 1;
+
+export const profileSchema = z
+  .object({
+    $schema: z.string().optional(),
+    profile_version: z.literal(PROFILE_VERSION),
+    host_memory_bytes: byteSize,
+    devices: z.array(deviceProfile),
+  })
+  .strict()
+  .describe("A machine that plans are validated against.");
+
+export type Profile = z.output<typeof profileSchema>;
+export type DeviceProfile = z.output<typeof deviceProfile>;
+export type Geometries = z.output<typeof geometries>;
+export type PhaseGeometry = z.output<typeof phaseGeometry>;
+export type LinearGeometry = z.output<typeof linearGeometry>;
+export type AttentionGeometry = z.output<typeof attentionGeometry>;
+export type Phase = keyof Geometries;
+
+/** Where something runs. */
+export interface DeviceSpec {
+  readonly backend: string;
+  readonly device: string;
+}
+
+export function deviceName({ backend, device }: DeviceSpec): string {
+  return `${backend}/${device}`;
+}
+
+export function findDevice(profile: Profile, spec: DeviceSpec): DeviceProfile | undefined {
+  return profile.devices.find((entry) => deviceName(entry) === deviceName(spec));
+}
+
+/** The limits that every WebGPU device guarantees, of those that planrun's kernels depend on. */
+export const DEFAULT_LIMITS = {
+  maxBufferSize: 256 * 2 ** 20,
+  maxStorageBufferBindingSize: 128 * 2 ** 20,
+  maxStorageBuffersPerShaderStage: 8,
+  minStorageBufferOffsetAlignment: 256,
+  maxComputeWorkgroupStorageSize: 16384,
+  maxComputeInvocationsPerWorkgroup: 256,
+  maxComputeWorkgroupSizeX: 256,
+  maxComputeWorkgroupsPerDimension: 65535,
+} as const;
+
+export function limitOf(device: DeviceProfile, name: keyof typeof DEFAULT_LIMITS): number {
+  return device.limits[name] ?? DEFAULT_LIMITS[name];
+}

@@ -1,0 +1,67 @@
+/** Decodes a text file as editors really save it: UTF-8 or UTF-16, with or without a byte order mark. */
+export function decodeText(bytes: Uint8Array): string {
+  const [first, second] = bytes;
+  let encoding = "utf-8";
+  if ((first === 0xff && second === 0xfe) || (first > 0 && second === 0)) encoding = "utf-16le";
+  else if ((first === 0xfe && second === 0xff) || (first === 0 && second > 0)) encoding = "utf-16be";
+  return new TextDecoder(encoding, { fatal: true }).decode(bytes);
+}
+
+/** Turns the comments and tabs of JSON text into spaces, so that every other character keeps its position. */
+export function blankJsonComments(text: string): string {
+  const stringOrBlank = /"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|\/\/[^\n]*|\/\*[\s\S]*?(?:\*\/|$)|\t/g;
+  return text.replace(stringOrBlank, (match) => (match[0] === '"' ? match : match.replace(/[^\r\n]/g, " ")));
+}
+
+/** Parses a JSON file that a person may have edited: any encoding of `decodeText`, and comments. */
+export function parseJsonFile(bytes: Uint8Array): unknown {
+  const text = decodeText(bytes);
+  try {
+    return JSON.parse(text);
+  } catch {
+    return JSON.parse(blankJsonComments(text));
+  }
+}
+
+export function isRecord(value: unknown): value is Record<string, unknown> {
+  return typeof value === "object" && value !== null && !Array.isArray(value);
+}
+
+export function formatBytes(bytes: number): string {
+  const units = ["B", "KiB", "MiB", "GiB", "TiB"];
+  const power = Math.min(units.length - 1, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+  return power === 0 ? `${bytes} B` : `${(bytes / 1024 ** power).toFixed(1)} ${units[power]}`;
+}
+
+/** A value as a message quotes it: JSON, cut short. */
+export function quote(value: unknown): string {
+  const text = typeof value === "number" || typeof value === "bigint" ? String(value) : JSON.stringify(value);
+  return text !== undefined && text.length > 80 ? `${text.slice(0, 77)}...` : String(text);
+}
+
+function editDistance(left: string, right: string): number {
+  let previous = Array.from({ length: right.length + 1 }, (_, index) => index);
+  for (let i = 1; i <= left.length; i++) {
+    const current = [i];
+    for (let j = 1; j <= right.length; j++) {
+      const substitution = previous[j - 1] + (left[i - 1] === right[j - 1] ? 0 : 1);
+      current.push(Math.min(substitution, previous[j] + 1, current[j - 1] + 1));
+    }
+    previous = current;
+  }
+  return previous[right.length];
+}
+
+/** A hint for a name that is not among `allowed`: the nearest one if it looks like a slip, else the whole list. */
+export function suggest(given: unknown, allowed: readonly (string | number)[]): string {
+  const fold = (name: unknown): string =>
+    String(name)
+      .slice(0, 64)
+      .toLowerCase()
+      .replace(/[-_\s]/g, "");
+  const ranked = allowed
+    .map((name) => ({ name, distance: editDistance(fold(given), fold(name)) }))
+    .sort((a, b) => a.distance - b.distance);
+  const near = typeof given === "string" && ranked.length > 0 && ranked[0].distance <= Math.min(3, given.length / 3);
+  return `${near ? `did you mean ${quote(ranked[0].name)}? ` : ""}allowed: ${allowed.join(", ")}`;
+}

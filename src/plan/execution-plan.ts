@@ -1,0 +1,198 @@
+import { stringify } from "yaml";
+import { canonicalJson, digestText } from "../host/digest.js";
+import type { DeviceSpec } from "../host/profile.js";
+import { isRecord } from "../host/text.js";
+import {
+  type DeviceCapabilities,
+  missingDeviceCapabilities,
+  missingSessionCapabilities,
+  type SessionCapabilities,
+} from "./capabilities.js";
+import { type Diagnostic, type Finding, isError, PlanError } from "./diagnostic.js";
+import { migrate } from "./migrate.js";
+import { ownKeys, type PlanData, type PlanDocument, planSchema, SCHEMA_VERSION } from "./schema.js";
+import { type PlanSource, parseSource, sourceWithoutText } from "./source.js";
+import { checkStructure } from "./structure.js";
+
+export interface ParseOptions {
+  /** The folder that the plan's relative paths resolve against. Default: the working directory. */
+  readonly base?: string;
+  /** The name that diagnostics give the text. */
+  readonly file?: string;
+}
+
+/** The parts of a plan that the rest of planrun reads and users do not. */
+interface Internals {
+  readonly data: PlanData;
+  readonly base: string | undefined;
+  readonly source: PlanSource;
+}
+
+const internals = new WeakMap<ExecutionPlan, Internals>();
+
+export function internalsOf(plan: ExecutionPlan): Internals {
+  return internals.get(plan) as Internals;
+}
+
+/** A frozen copy without the keys that are `undefined`. */
+function frozenCopy<T>(value: T): T {
+  if (Array.isArray(value)) return Object.freeze(value.map(frozenCopy)) as T;
+  if (!isRecord(value)) return value;
+  const entries = Object.entries(value).filter(([, inner]) => inner !== undefined);
+  return Object.freeze(Object.fromEntries(entries.map(([key, inner]) => [key, frozenCopy(inner)]))) as T;
+}
+
+/** What remains of `value` once all that equals `defaults` is left out. */
+function withoutDefaults(value: unknown, defaults: unknown): unknown {
+  if (canonicalJson(value) === canonicalJson(defaults)) return undefined;
+  if (!isRecord(value) || !isRecord(defaults)) return value;
+  return Object.fromEntries(Object.entries(value).map(([key, inner]) => [key, withoutDefaults(inner, defaults[key])]));
+}
+
+/**
+ * An immutable plan. `parse` refuses a faulty text at once; the `with...` methods take any value, so that a plan can
+ * pass through an invalid state while it is built, and `validateStructure()` reports what is wrong with the result.
+ */
+export class ExecutionPlan {
+  readonly #diagnostics: readonly Diagnostic[];
+
+  private constructor(document: unknown, base: string | undefined, source: PlanSource, earlier: Diagnostic[] = []) {
+    const { wellFormed, findings } = checkStructure(document);
+    const written = isRecord(document) ? document : {};
+    const data = frozenCopy({ ...wellFormed, ...written, ...wellFormed }) as PlanData;
+    internals.set(this, { data, base, source });
+    this.#diagnostics = [...earlier, ...findings.map(source.locate)].sort(
+      (a, b) => a.line - b.line || a.column - b.column,
+    );
+  }
+
+  /** The default plan for a device: one rank, every weight resident as the checkpoint has it. */
+  static fullyResident(device: DeviceSpec): ExecutionPlan {
+    return new ExecutionPlan({ schema_version: SCHEMA_VERSION, device }, undefined, sourceWithoutText());
+  }
+
+  /** Reads YAML or JSON. Throws a `PlanError` with every fault of structure. */
+  static parse(text: string, { base, file }: ParseOptions = {}): ExecutionPlan {
+    const { value, source } = parseSource(text, file);
+    const migration = isRecord(value) ? migrate(value) : undefined;
+    const locate = (finding: Finding): Diagnostic =>
+      source.locate({ ...finding, path: migration?.originalPath(finding.path) ?? finding.path });
+    const earlier = migration?.findings.map(source.locate);
+    const plan = new ExecutionPlan(migration?.document ?? value, base, { file: source.file, locate }, earlier);
+    if (plan.#diagnostics.some(isError)) throw new PlanError(plan.#diagnostics);
+    return plan;
+  }
+
+  get #data(): PlanData {
+    return internalsOf(this).data;
+  }
+
+  #with(change: Partial<PlanDocument>): ExecutionPlan {
+    return new ExecutionPlan({ ...this.#data, ...change }, internalsOf(this).base, sourceWithoutText());
+  }
+
+  get schemaVersion(): number {
+    return this.#data.schema_version;
+  }
+  get device(): PlanData["device"] {
+    return this.#data.device;
+  }
+  get topology(): PlanData["topology"] {
+    return this.#data.topology;
+  }
+  get residency(): PlanData["residency"] {
+    return this.#data.residency;
+  }
+  get weightTransformation(): PlanData["weight_transformation"] {
+    return this.#data.weight_transformation;
+  }
+  get maxCachedShards(): number {
+    return this.#data.max_cached_shards;
+  }
+  get expertCache(): PlanData["expert_cache"] {
+    return this.#data.expert_cache;
+  }
+  get drafting(): PlanData["drafting"] {
+    return this.#data.drafting;
+  }
+  get requiredDeviceCapabilities(): PlanData["required_device_capabilities"] {
+    return this.#data.required_device_capabilities;
+  }
+  get requiredSessionCapabilities(): PlanData["required_session_capabilities"] {
+    return this.#data.required_session_capabilities;
+  }
+
+  withDevice(device: DeviceSpec): ExecutionPlan {
+    return this.#with({ device });
+  }
+  withTopology(topology: PlanDocument["topology"]): ExecutionPlan {
+    return this.#with({ topology });
+  }
+  withResidency(residency: PlanDocument["residency"]): ExecutionPlan {
+    return this.#with({ residency });
+  }
+  withWeightTransformation(transformation: PlanDocument["weight_transformation"]): ExecutionPlan {
+    return this.#with({ weight_transformation: transformation });
+  }
+  withMaxCachedShards(count: number): ExecutionPlan {
+    return this.#with({ max_cached_shards: count });
+  }
+  withExpertCache(cache: PlanDocument["expert_cache"]): ExecutionPlan {
+    return this.#with({ expert_cache: cache });
+  }
+  withDrafting(drafting: PlanDocument["drafting"]): ExecutionPlan {
+    return this.#with({ drafting });
+  }
+  withRequiredDeviceCapabilities(required: PlanDocument["required_device_capabilities"]): ExecutionPlan {
+    return this.#with({ required_device_capabilities: required });
+  }
+  withRequiredSessionCapabilities(required: PlanDocument["required_session_capabilities"]): ExecutionPlan {
+    return this.#with({ required_session_capabilities: required });
+  }
+
+  /** The errors and warnings that the plan alone shows. */
+  validateStructure(): Diagnostic[] {
+    return [...this.#diagnostics];
+  }
+
+  /** An error for each capability, stated or implied, that `available` does not have. */
+  validateDeviceCapabilities(available: DeviceCapabilities): Diagnostic[] {
+    return this.#check(() => missingDeviceCapabilities(this.#data, available ?? {}));
+  }
+
+  validateSessionCapabilities(available: SessionCapabilities): Diagnostic[] {
+    return this.#check(() => missingSessionCapabilities(this.#data, available ?? {}));
+  }
+
+  /** A malformed plan has no requirements to compare, and must not pass for that reason. */
+  #check(find: () => Finding[]): Diagnostic[] {
+    const faults = this.#diagnostics.filter(isError);
+    return faults.length > 0 ? faults : find().map(internalsOf(this).source.locate);
+  }
+
+  /** The canonical document: sizes in bytes, eredu's keys in full, planrun's own where they are not the default. */
+  toJSON(): PlanDocument {
+    const defaults: Record<string, unknown> = planSchema
+      .partial({ device: true })
+      .parse({ schema_version: SCHEMA_VERSION });
+    const { $schema: _, ...data } = this.#data;
+    const entries = Object.entries(data).map(([key, value]) => [
+      key,
+      key in ownKeys ? withoutDefaults(value, defaults[key]) : value,
+    ]);
+    return JSON.parse(JSON.stringify(Object.fromEntries(entries)));
+  }
+
+  toYAML(): string {
+    return stringify(this.toJSON(), { lineWidth: 0 });
+  }
+
+  /** SHA-256 of the canonical document, in hex. Layout, comments, key order and spelt-out defaults do not change it. */
+  digest(): string {
+    return digestText(canonicalJson(this.toJSON()));
+  }
+
+  equals(other: ExecutionPlan): boolean {
+    return other instanceof ExecutionPlan && this.digest() === other.digest();
+  }
+}

@@ -1,0 +1,151 @@
+import type { DeviceSpec } from "../host/profile.js";
+import { quote, suggest } from "../host/text.js";
+import { type Finding, fault, type Path, warning } from "./diagnostic.js";
+import { findingsOf } from "./issues.js";
+import { type PlanData, planSchema, UNSUPPORTED_KEYS } from "./schema.js";
+
+export const BACKENDS = ["webgpu", "reference"];
+
+/** A rule sees the top-level keys that are well formed, so that one fault does not hide another. */
+type Rule = (plan: Partial<PlanData>) => Iterable<Finding>;
+
+function* diskStreamQueues({ residency, drafting }: Partial<PlanData>): Iterable<Finding> {
+  const drafter = drafting?.mode === "external" ? drafting.residency : undefined;
+  for (const [value, path] of [
+    [residency, ["residency"]],
+    [drafter, ["drafting", "residency"]],
+  ] as const) {
+    if (value?.mode !== "dense_disk_stream") continue;
+    const closed = value.host_budget_bytes === 0;
+    for (const key of ["host_lookahead", "background_queue"] as const) {
+      if (closed === (value[key] === 0)) continue;
+      const rule = closed
+        ? "must be 0 when host_budget_bytes is 0"
+        : "must be at least 1 when host_budget_bytes is above 0";
+      yield fault("conflict", [...path, key], `${key} ${rule}, but is ${value[key]}`);
+    }
+  }
+}
+
+function* expertBanks({ expert_cache }: Partial<PlanData>): Iterable<Finding> {
+  const { scratch_bytes: scratch, prefill_bank_bytes: bank } = expert_cache ?? {};
+  for (const key of ["scratch_bytes", "prefill_bank_bytes"] as const) {
+    if (expert_cache?.[key] === 0)
+      yield fault("invalid_value", ["expert_cache", key], `expert_cache.${key} must be above 0`);
+  }
+  if (bank && scratch && bank > scratch) {
+    const message = `prefill_bank_bytes (${bank}) must not exceed scratch_bytes (${scratch})`;
+    yield fault("conflict", ["expert_cache", "prefill_bank_bytes"], message);
+  }
+}
+
+function* predictionSource({ prediction_source, drafting }: Partial<PlanData>): Iterable<Finding> {
+  if (prediction_source !== undefined && drafting && drafting.mode !== "embedded") {
+    yield fault(
+      "conflict",
+      ["prediction_source"],
+      `prediction_source needs drafting mode embedded, not ${drafting.mode}`,
+    );
+  }
+}
+
+export function worldSize({ tensor, pipeline, expert, data }: PlanData["topology"]): number {
+  return tensor * pipeline * expert * data;
+}
+
+function* rankCount({ topology, rank_devices }: Partial<PlanData>): Iterable<Finding> {
+  if (!topology) return;
+  const world = worldSize(topology);
+  if (!Number.isSafeInteger(world))
+    yield fault("invalid_value", ["topology"], "the product of the topology's axes exceeds 2^53");
+  else if (rank_devices && rank_devices.length !== world) {
+    const message = `rank_devices lists ${rank_devices.length} devices, but the topology has ${world} ranks`;
+    yield fault("conflict", ["rank_devices"], message);
+  }
+}
+
+function* arenaAlignment({ compile }: Partial<PlanData>): Iterable<Finding> {
+  if (compile && 2 ** Math.round(Math.log2(compile.arena_alignment)) !== compile.arena_alignment) {
+    const message = `compile.arena_alignment must be a power of two, but is ${compile.arena_alignment}`;
+    yield fault("invalid_value", ["compile", "arena_alignment"], message);
+  }
+}
+
+function* idleLookahead({ drafting }: Partial<PlanData>): Iterable<Finding> {
+  if (drafting?.mode !== "embedded" && drafting?.mode !== "external") return;
+  if (drafting.adaptive_lookahead && !drafting.lookahead) {
+    yield warning(
+      "no_effect",
+      ["drafting", "adaptive_lookahead"],
+      "adaptive_lookahead has no effect without lookahead",
+    );
+  }
+  if (drafting.lookahead && (drafting.mode === "embedded" || drafting.placement.mode === "target")) {
+    yield warning(
+      "no_effect",
+      ["drafting", "lookahead"],
+      "lookahead has no effect unless the drafter has its own device",
+    );
+  }
+}
+
+export interface PlacedDevice {
+  readonly spec: DeviceSpec;
+  readonly path: Path;
+}
+
+/** The plan's device and then its fallbacks. */
+export function deviceChain({ device, fallback = [] }: Partial<PlanData>): PlacedDevice[] {
+  const rest = fallback.map((spec, index) => ({ spec, path: ["fallback", index] }));
+  return device ? [{ spec: device, path: ["device"] }, ...rest] : rest;
+}
+
+function* knownBackends(plan: Partial<PlanData>): Iterable<Finding> {
+  const { rank_devices = [], drafting } = plan;
+  const named = [...deviceChain(plan), ...rank_devices.map((spec, index) => ({ spec, path: ["rank_devices", index] }))];
+  if (drafting?.mode === "external" && drafting.placement.mode === "device") {
+    named.push({ spec: drafting.placement.device, path: ["drafting", "placement", "device"] });
+  }
+  for (const { spec, path } of named) {
+    if (BACKENDS.includes(spec.backend)) continue;
+    const message = `planrun has no backend ${quote(spec.backend)}`;
+    yield warning("unknown_backend", [...path, "backend"], message, suggest(spec.backend, BACKENDS));
+  }
+}
+
+const RULES: readonly Rule[] = [
+  diskStreamQueues,
+  expertBanks,
+  predictionSource,
+  rankCount,
+  arenaAlignment,
+  idleLookahead,
+  knownBackends,
+];
+
+function refine(finding: Finding): Finding {
+  const last = String(finding.path.at(-1));
+  if (finding.code === "unknown_key" && UNSUPPORTED_KEYS.includes(last)) {
+    const message = `${quote(last)} is a key of eredu's plans that is known but unsupported in planrun`;
+    return { ...finding, code: "unsupported_key", message, hint: "remove it" };
+  }
+  if (finding.code === "invalid_value" && finding.path.join() === "schema_version") {
+    return { ...finding, code: "unknown_version", hint: "this planrun reads versions 4 and 2" };
+  }
+  return finding;
+}
+
+/** Stage 1: all that the text alone shows. `wellFormed` has the top-level keys that passed the schema. */
+export function checkStructure(document: unknown): { wellFormed: Partial<PlanData>; findings: Finding[] } {
+  const whole = planSchema.safeParse(document);
+  const findings = whole.success ? [] : findingsOf(whole.error, planSchema, document).map(refine);
+  const wellFormed: Partial<PlanData> =
+    whole.data ??
+    Object.fromEntries(
+      Object.entries(planSchema.shape).flatMap(([key, schema]) => {
+        const part = schema.safeParse((document as Record<string, unknown> | null)?.[key]);
+        return part.success ? [[key, part.data]] : [];
+      }),
+    );
+  return { wellFormed, findings: [...findings, ...RULES.flatMap((rule) => [...rule(wellFormed)])] };
+}
