@@ -1,0 +1,120 @@
+import { elementCount } from "./dim.js";
+
+/** The type that a value is computed in. */
+export type DType = "f32" | "i32" | "bool";
+
+/** Stored one value after another. A bool takes four bytes. */
+export type DenseFormat = DType | "f16" | "bf16";
+
+/**
+ * The one layout of quantized weights:
+ *
+ *     weight = scale * subScale * (codeTable[code] or code - zeroPoint) + bias * subBias
+ *
+ * A matrix is stored as separate row-major arrays, each starting on a 16-byte boundary:
+ * - One per bit plane. A code's bits are cut into planes of width 8, 4, 2 or 1, lowest bits in the widest plane. A block
+ *   of 32 codes takes 4w bytes of a plane of width w: code i is in byte i % 4w, at bit w * floor(i / 4w). One shift and
+ *   one mask of a 32-bit or 128-bit word therefore give consecutive codes. Rows are padded to whole blocks.
+ * - Scales: an f16 per group, each followed by an f16 bias if the format has one.
+ * - Sub-scales, if any: an i8 per sub-group, each followed by an i8 sub-bias if the format has a bias.
+ */
+export interface PackedFormat {
+  readonly bits: number;
+  /** 16, or a multiple of 32. It divides the row. */
+  readonly groupSize: number;
+  readonly bias: boolean;
+  readonly zeroPoint?: number;
+  /** 16 or 32. It divides the group. */
+  readonly subGroupSize?: number;
+  readonly codeTable?: readonly number[];
+}
+
+/** How a value is stored. */
+export type Format = DenseFormat | PackedFormat;
+
+export const BLOCK_CODES = 32;
+
+export function isPacked(format: Format): format is PackedFormat {
+  return typeof format !== "string";
+}
+
+export function dtypeOf(format: Format): DType {
+  return format === "i32" || format === "bool" ? format : "f32";
+}
+
+export function elementBytes(format: DenseFormat): number {
+  return format === "f16" || format === "bf16" ? 2 : 4;
+}
+
+export function formatName(format: Format): string {
+  return isPacked(format) ? `q${format.bits}g${format.groupSize}` : format;
+}
+
+export function sameFormat(left: Format, right: Format): boolean {
+  return JSON.stringify(left) === JSON.stringify(right);
+}
+
+export function roundUp(value: number, multiple: number): number {
+  return Math.ceil(value / multiple) * multiple;
+}
+
+/** Any tensor as storage sees it: rows of its last axis. */
+export interface Matrix {
+  readonly format: Format;
+  readonly rows: number;
+  readonly columns: number;
+}
+
+export function matrixOf(format: Format, shape: readonly number[]): Matrix {
+  return { format, rows: elementCount(shape.slice(0, -1)), columns: shape.at(-1) ?? 1 };
+}
+
+export interface StoredArray {
+  readonly offset: number;
+  readonly rowBytes: number;
+}
+
+export interface Plane extends StoredArray {
+  readonly width: number;
+  /** Where this plane's bits go in the code. */
+  readonly shift: number;
+}
+
+export interface PackedLayout {
+  readonly planes: readonly Plane[];
+  readonly scales: StoredArray;
+  readonly subScales?: StoredArray;
+  readonly bytes: number;
+}
+
+export function packedLayout(format: PackedFormat, rows: number, columns: number): PackedLayout {
+  let bytes = 0;
+  const append = (rowBytes: number): StoredArray => {
+    const offset = bytes;
+    bytes = roundUp(bytes + rows * rowBytes, 16);
+    return { offset, rowBytes };
+  };
+  const widths = [8, 4, 2, 1].filter((width) => format.bits & width);
+  const planes = widths.map((width) => ({
+    ...append((roundUp(columns, BLOCK_CODES) * width) / 8),
+    width,
+    shift: format.bits & ~(2 * width - 1),
+  }));
+  const perGroup = format.bias ? 2 : 1;
+  const scales = append((columns / format.groupSize) * perGroup * 2);
+  const subScales = format.subGroupSize ? append((columns / format.subGroupSize) * perGroup) : undefined;
+  return { planes, scales, subScales, bytes };
+}
+
+export function storedArrays({ format, rows, columns }: Matrix): StoredArray[] {
+  if (!isPacked(format)) return [{ offset: 0, rowBytes: columns * elementBytes(format) }];
+  const { planes, scales, subScales } = packedLayout(format, rows, columns);
+  return [...planes, scales, ...(subScales ? [subScales] : [])];
+}
+
+/** Always a multiple of 16, so that any tensor can be read as vectors. */
+export function storedBytes({ format, rows, columns }: Matrix): number {
+  return isPacked(format)
+    ? packedLayout(format, rows, columns).bytes
+    : roundUp(rows * columns * elementBytes(format), 16);
+}

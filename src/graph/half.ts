@@ -1,0 +1,31 @@
+export const MAX_HALF = 65504;
+
+const float = new Float32Array(1);
+const floatBits = new Uint32Array(float.buffer);
+
+export function halfToFloat(bits: number): number {
+  const exponent = (bits >> 10) & 0x1f;
+  const fraction = bits & 0x3ff;
+  if (exponent === 0) return (bits & 0x8000 ? -fraction : fraction) / 16777216;
+  floatBits[0] = ((bits & 0x8000) << 16) | ((exponent === 0x1f ? 0xff : exponent + 112) << 23) | (fraction << 13);
+  return float[0];
+}
+
+export function bfloatToFloat(bits: number): number {
+  floatBits[0] = bits << 16;
+  return float[0];
+}
+
+/** Rounds to the nearest f16, ties to even. A value beyond the range becomes the largest finite one. */
+export function floatToHalf(value: number): number {
+  if (Number.isNaN(value)) return 0x7e00;
+  float[0] = Math.max(-MAX_HALF, Math.min(MAX_HALF, value));
+  const sign = (floatBits[0] >>> 16) & 0x8000;
+  const magnitude = floatBits[0] & 0x7fffffff;
+  if (magnitude < 0x38800000) {
+    // Adding 0.5 moves a subnormal's ten bits to the end of the f32 fraction, and the addition does the rounding.
+    float[0] = Math.abs(float[0]) + 0.5;
+    return sign | (floatBits[0] - 0x3f000000);
+  }
+  return sign | ((magnitude - 0x38000000 + 0xfff + ((magnitude >> 13) & 1)) >> 13);
+}

@@ -1,0 +1,55 @@
+import { PlanrunError } from "../host/errors.js";
+import { formatShape } from "./dim.js";
+import type { Format } from "./format.js";
+import { type OpName, opNamed } from "./ops/index.js";
+import type { TensorType } from "./ops/op.js";
+import type { TableRecipe } from "./param.js";
+
+/** Where a leaf's value comes from. */
+export type Leaf =
+  /** Given with each run. Element i of a small i32 input may give its value to the dim `decides[i]`. */
+  | { readonly kind: "input"; readonly name: string; readonly decides?: readonly string[] }
+  /** Given once. A leaf with `firstRow` is a range of the param's rows. */
+  | { readonly kind: "param"; readonly name: string; readonly firstRow?: number }
+  /** Computed on the host at load. */
+  | { readonly kind: "table"; readonly name: string; readonly recipe: TableRecipe; readonly firstRow?: number }
+  /** Kept between runs, and updated in place. */
+  | { readonly kind: "state"; readonly name: string };
+
+interface NodeBase extends TensorType {
+  /** Indices of earlier nodes. */
+  readonly inputs: readonly number[];
+  /** The block that the node was lowered from. No kernel spans two blocks. */
+  readonly block?: string;
+}
+
+export interface LeafNode extends NodeBase {
+  readonly op: "leaf";
+  readonly leaf: Leaf;
+  readonly format: Format;
+}
+
+export interface OpNode extends NodeBase {
+  readonly op: OpName;
+  readonly attrs: object;
+}
+
+export type Node = LeafNode | OpNode;
+
+/** A tensor graph as plain data, in topological order. */
+export interface GraphData {
+  readonly nodes: readonly Node[];
+  readonly outputs: readonly { readonly name: string; readonly node: number }[];
+}
+
+/** Runs an op's shape rule, and names the node and its inputs if the rule refuses. */
+export function inferType(id: number, op: OpName, inputs: readonly TensorType[], attrs: object): TensorType {
+  try {
+    const { dtype, shape } = opNamed(op).infer(inputs, attrs);
+    return { dtype, shape };
+  } catch (error) {
+    if (!(error instanceof PlanrunError)) throw error;
+    const given = inputs.map(({ dtype, shape }) => `${dtype}${formatShape(shape)}`).join(" and ");
+    throw new PlanrunError("graph_invalid", `node ${id}, ${op}${given && ` of ${given}`}: ${error.message}`);
+  }
+}

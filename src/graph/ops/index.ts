@@ -1,0 +1,16 @@
+import { elementwiseOps } from "./elementwise.js";
+import { linearOps } from "./linear.js";
+import { movementOps } from "./movement.js";
+import type { Op } from "./op.js";
+import { reductionOps } from "./reduction.js";
+import { sequenceOps } from "./sequence.js";
+
+export const OPS = { ...elementwiseOps, ...movementOps, ...reductionOps, ...linearOps, ...sequenceOps };
+
+export type OpName = keyof typeof OPS;
+export type AttrsOf<Name extends OpName> = (typeof OPS)[Name] extends Op<infer Attrs> ? Attrs : never;
+
+/** For passes, which hand a node's attributes back to its own op and need not know their type. */
+export function opNamed(name: OpName): Op<object> {
+  return OPS[name] as Op<object>;
+}

@@ -1,0 +1,75 @@
+import { PlanrunError } from "../../host/errors.js";
+import type { Dim, Shape } from "../dim.js";
+import type { DType } from "../format.js";
+import type { Graph, Tensor } from "../graph.js";
+import type { Indexing } from "../indexing.js";
+import type { ReduceKind, Scalar, ScalarBuilder } from "../scalar.js";
+
+export interface TensorType {
+  readonly dtype: DType;
+  readonly shape: Shape;
+}
+
+/** What a body sees. Dims are bound by then. */
+export interface BodyContext {
+  readonly scalars: ScalarBuilder;
+  readonly indexing: Indexing;
+  /** The flat index of the element to compute, within `shape`. */
+  readonly at: Scalar;
+  readonly shape: readonly number[];
+  readonly inputShapes: readonly (readonly number[])[];
+  /** An input's element, from memory or by inlining the op that makes it: the body cannot tell. */
+  read(input: number, flat: Scalar): Scalar;
+  /** Combines `element(flat)` over the row of input 0 that this result belongs to. */
+  reduce(kind: ReduceKind, element: (flat: Scalar) => Scalar): Scalar;
+}
+
+/** Which elements of an input one element of the result needs. This is all that fusion knows of an op. */
+export type Access =
+  /** The one with the same flat index. */
+  | { readonly kind: "same" }
+  /** One per run of `width` results. */
+  | { readonly kind: "per_row"; readonly width: Dim }
+  /** A run of `width` per result. */
+  | { readonly kind: "whole_row"; readonly width: Dim }
+  /** Results 2j and 2j + 1 need the same two, from their own run of `width`. */
+  | { readonly kind: "pair"; readonly width: Dim }
+  | { readonly kind: "any" }
+  /** The input has to be in memory. */
+  | { readonly kind: "memory" };
+
+/** An op is this one record. It has a scalar `body`, or an `expand` into other ops, or a tuned `kernel`. */
+export interface Op<Attrs> {
+  /** The shape rule. It runs again once dims are bound, so a check that needs numbers can wait for them. */
+  infer(inputs: readonly TensorType[], attrs: Attrs): TensorType;
+  body?(context: BodyContext, attrs: Attrs): Scalar;
+  expand?(graph: Graph, inputs: readonly Tensor[], attrs: Attrs): Tensor;
+  readonly kernel?: "linear" | "attention" | "sample";
+  /** Default: `any` for a body, `memory` for a kernel. */
+  access?(input: number, inputs: readonly TensorType[], result: TensorType): Access;
+  /** The result is input 0's memory under another shape. */
+  readonly view?: boolean;
+  /** For an op that updates input 0 in place: the body runs over `domain`, and is stored at `destination`. */
+  readonly update?: {
+    domain(inputs: readonly TensorType[]): Shape;
+    destination(context: BodyContext): Scalar;
+  };
+  /** Memory that the kernel needs while it runs. */
+  scratch?(inputs: readonly TensorType[]): TensorType;
+  /** The axis of input 0 along which positions are combined or moved. Its size must be fixed at compile time. */
+  mixedAxis?(inputs: readonly TensorType[], attrs: Attrs): number;
+}
+
+export type NoAttrs = Record<never, never>;
+
+/** A shape rule's refusal. The graph adds the node and its inputs' shapes. */
+export function demand(condition: unknown, reason: string): asserts condition {
+  if (!condition) throw new PlanrunError("graph_invalid", reason);
+}
+
+export function demandDtypes(inputs: readonly TensorType[], ...dtypes: DType[]): void {
+  demand(
+    inputs.length === dtypes.length && inputs.every(({ dtype }, index) => dtype === dtypes[index]),
+    `it takes ${dtypes.join(", ")}`,
+  );
+}

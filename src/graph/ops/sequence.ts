@@ -1,0 +1,167 @@
+import { elementCount, sameShape } from "../dim.js";
+import { demand, demandDtypes, type NoAttrs, type Op } from "./op.js";
+
+/**
+ * Rotary embedding of x [rows, heads, size], by angles [rows, size] that hold cos and sin in turn. It pairs value i
+ * with value i + size / 2, and writes the pair side by side. Queries and keys are reordered alike, so their dot product
+ * is unchanged, and one thread can store both halves of an f16 word.
+ */
+const rope: Op<NoAttrs> = {
+  infer(inputs) {
+    demandDtypes(inputs, "f32", "f32");
+    const [x, angles] = inputs;
+    const [rows, , size] = x.shape;
+    demand(x.shape.length === 3 && typeof size === "number" && size % 2 === 0, "it takes [rows, heads, an even size]");
+    demand(sameShape(angles.shape, [rows, size]), "the angles must be [rows, size]");
+    return x;
+  },
+  access: (input, [x]) => (input === 0 ? { kind: "pair", width: x.shape[2] } : { kind: "any" }),
+  body({ scalars, indexing, at, shape: [, heads, size], read }) {
+    const pair = indexing.remainder(indexing.quotient(at, 2), size / 2);
+    const head = indexing.quotient(at, size);
+    const row = indexing.quotient(at, heads * size);
+    const [a, b] = [0, size / 2].map((half) =>
+      read(
+        0,
+        indexing.sum(
+          [
+            [head, size],
+            [pair, 1],
+          ],
+          half,
+        ),
+      ),
+    );
+    const [cos, sin] = [0, 1].map((part) =>
+      read(
+        1,
+        indexing.sum(
+          [
+            [row, size],
+            [pair, 2],
+          ],
+          part,
+        ),
+      ),
+    );
+    return scalars.select(
+      scalars.compare("equal", indexing.remainder(at, 2), 0),
+      scalars.sub(scalars.mul(a, cos), scalars.mul(b, sin)),
+      scalars.add(scalars.mul(b, cos), scalars.mul(a, sin)),
+    );
+  },
+};
+
+/**
+ * Stores values [rows, ..., size] in a state [slots, capacity, ..., size or more], each row at its own slot and at its
+ * position modulo the capacity. Inputs: state, values, slots, positions. Room beyond `size` is zeroed.
+ */
+const cache_write: Op<NoAttrs> = {
+  infer(inputs) {
+    const [state, values, slots, positions] = inputs;
+    demandDtypes(inputs, state.dtype, state.dtype, "i32", "i32");
+    const [rows] = values.shape;
+    const fits =
+      sameShape(state.shape.slice(2, -1), values.shape.slice(1, -1)) &&
+      Number(values.shape.at(-1)) <= Number(state.shape.at(-1));
+    demand(
+      values.shape.length >= 2 && state.shape.length === values.shape.length + 1 && fits,
+      "the values do not fit a row of the state",
+    );
+    demand(
+      sameShape(slots.shape, [rows]) && sameShape(positions.shape, [rows]),
+      "each row needs a slot and a position",
+    );
+    return state;
+  },
+  access(input, [state, values]) {
+    if (input === 0) return { kind: "memory" };
+    return input === 1 && state.shape.at(-1) === values.shape.at(-1) ? { kind: "same" } : { kind: "any" };
+  },
+  body({ scalars, indexing, at, shape, inputShapes: [, values], read }) {
+    const [stored, size] = [shape[shape.length - 1], values[values.length - 1]];
+    if (stored === size) return read(1, at);
+    const column = indexing.remainder(at, stored);
+    const value = read(
+      1,
+      indexing.sum([
+        [indexing.quotient(at, stored), size],
+        [indexing.clamp(column, size), 1],
+      ]),
+    );
+    return scalars.select(scalars.compare("less", column, size), value, 0);
+  },
+  update: {
+    domain: ([state, values]) => [values.shape[0], ...state.shape.slice(2)],
+    destination({ indexing, at, inputShapes: [[slots, capacity, ...entry]], read }) {
+      const width = elementCount(entry);
+      const row = indexing.quotient(at, width);
+      const position = indexing.remainder(indexing.clamp(read(3, row), 2 ** 31 - 1), capacity);
+      return indexing.flatten(
+        [indexing.clamp(read(2, row), slots), position, indexing.remainder(at, width)],
+        [slots, capacity, width],
+      );
+    },
+  },
+};
+
+export interface AttentionAttrs {
+  readonly scale: number;
+  /** A row sees this many positions, its own included. Absent: all up to its own. */
+  readonly window?: number;
+}
+
+/** Causal attention of queries [rows, heads, size] over cached keys and values. Then come slots and positions. */
+const attention: Op<AttentionAttrs> = {
+  kernel: "attention",
+  infer(inputs) {
+    demandDtypes(inputs, "f32", "f32", "f32", "i32", "i32");
+    const [queries, keys, values, slots, positions] = inputs;
+    const [rows, heads, size] = queries.shape;
+    demand(
+      queries.shape.length === 3 && keys.shape.length === 4 && sameShape(keys.shape, values.shape),
+      "it takes queries and two like caches",
+    );
+    demand(
+      Number(heads) % Number(keys.shape[2]) === 0 && Number(size) <= Number(keys.shape[3]),
+      "the caches' heads do not match the queries'",
+    );
+    demand(
+      sameShape(slots.shape, [rows]) && sameShape(positions.shape, [rows]),
+      "each row needs a slot and a position",
+    );
+    return queries;
+  },
+};
+
+/** The columns of `sample`'s i32 input. `position` is that of the row whose logits these are. */
+export const DRAW_FIELDS = ["slot", "position", "topK", "seedLow", "seedHigh"] as const;
+/** The columns of `sample`'s f32 input. */
+export const SETTING_FIELDS = ["temperature", "topP", "minP", "repetitionPenalty"] as const;
+
+/**
+ * Chooses a token for each row of logits [rows, vocabulary], or -1 if a logit is NaN or infinite. Further inputs: the
+ * tokens so far [slots, capacity, 1], draws and settings.
+ *
+ * In order: the repetition penalty, temperature, top-k, top-p, min-p. Tokens that tie at a cut are all kept. The winner
+ * is the kept token with the greatest score plus Gumbel noise, which depends on seed, position and token alone. So no
+ * random state is kept, and the choice does not depend on how the vocabulary is shared among threads.
+ */
+const sample: Op<NoAttrs> = {
+  kernel: "sample",
+  infer(inputs) {
+    demandDtypes(inputs, "f32", "i32", "i32", "f32");
+    const [logits, history, draws, settings] = inputs;
+    const [rows] = logits.shape;
+    demand(logits.shape.length === 2 && history.shape.length === 3, "it takes logits and a history");
+    demand(sameShape(draws.shape, [rows, DRAW_FIELDS.length]), `draws must be [rows, ${DRAW_FIELDS.length}]`);
+    demand(
+      sameShape(settings.shape, [rows, SETTING_FIELDS.length]),
+      `settings must be [rows, ${SETTING_FIELDS.length}]`,
+    );
+    return { dtype: "i32", shape: [rows] };
+  },
+  scratch: ([logits]) => logits,
+};
+
+export const sequenceOps = { rope, cache_write, attention, sample };

@@ -1,0 +1,62 @@
+import type { Format } from "./format.js";
+
+/** A tensor whose bytes are read when they are needed, a few rows at a time, so that no host copy is kept. */
+export interface LazyParam {
+  readonly format: Format;
+  readonly shape: readonly number[];
+  /** Fills `target` with these rows of the last axis, laid out as a matrix of `rowCount` rows. */
+  read(firstRow: number, rowCount: number, target: Uint8Array): Promise<void>;
+}
+
+export type TensorArray = Float32Array | Int32Array;
+
+export type ParamData = TensorArray | LazyParam;
+
+/** A tensor in host memory. A bool is an i32 that is 0 or 1. */
+export interface TensorValue {
+  readonly shape: readonly number[];
+  readonly data: TensorArray;
+}
+
+export function bytesOf(array: ArrayBufferView): Uint8Array {
+  return new Uint8Array(array.buffer, array.byteOffset, array.byteLength);
+}
+
+export function lazyArray(data: TensorArray, shape: readonly number[], format: Format): LazyParam {
+  const columns = shape.at(-1) ?? 1;
+  return {
+    format,
+    shape,
+    read: async (firstRow, rowCount, target) =>
+      target.set(bytesOf(data.subarray(firstRow * columns, (firstRow + rowCount) * columns))),
+  };
+}
+
+/** How to compute a constant tensor on the host. It is data, so that a Program can carry it. */
+export interface TableRecipe {
+  readonly kind: "rope";
+  /** Radians per position, for each pair of a head's values. */
+  readonly frequencies: readonly number[];
+}
+
+/**
+ * Row p holds cos and sin of p * frequency, for each frequency in turn. Drivers' `sin` is poor at large angles, so this
+ * is not left to a kernel. The angle is rounded to f32, as it was when the models were trained.
+ */
+export function lazyTable({ frequencies }: TableRecipe, shape: readonly number[]): LazyParam {
+  return {
+    format: "f32",
+    shape,
+    async read(firstRow, rowCount, target) {
+      const values = new Float32Array(target.buffer, target.byteOffset, rowCount * frequencies.length * 2);
+      let at = 0;
+      for (let position = firstRow; position < firstRow + rowCount; position++) {
+        for (const frequency of frequencies) {
+          const angle = Math.fround(position * frequency);
+          values[at++] = Math.cos(angle);
+          values[at++] = Math.sin(angle);
+        }
+      }
+    },
+  };
+}

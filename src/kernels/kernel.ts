@@ -1,0 +1,120 @@
+import type { Matrix } from "../graph/format.js";
+import type { ScalarCode } from "../graph/scalar.js";
+import type { AttentionGeometry, LinearGeometry } from "../host/profile.js";
+
+/** A tensor that a kernel reads or writes: a matrix at a byte offset within one of its bindings. */
+export interface Operand extends Matrix {
+  readonly binding: number;
+  readonly offset: number;
+}
+
+/** The rows that a kernel works on: `bound` of them, or `factor` times the run-time dim number `dim`. */
+export interface Rows {
+  readonly bound: number;
+  readonly runtime?: { readonly dim: number; readonly factor: number };
+}
+
+export function rowCount({ bound, runtime }: Rows, dims: ArrayLike<number>): number {
+  return runtime ? dims[runtime.dim] * runtime.factor : bound;
+}
+
+/** What one work item (row, column) does: run `code`, and store `values` side by side from `index`. */
+export interface Body {
+  readonly code: ScalarCode;
+  readonly operand: number;
+  readonly index: number;
+  /** One, or two where neighbours share an f16 word or their inputs. */
+  readonly values: readonly number[];
+}
+
+interface KernelBase {
+  /** For people: the ops in it. */
+  readonly name: string;
+  /** Whether each binding lies in memory that the kernel may write. */
+  readonly writable: readonly boolean[];
+  readonly operands: readonly Operand[];
+  readonly rows: Rows;
+}
+
+export interface MapKernel extends KernelBase {
+  readonly kind: "map";
+  readonly columns: number;
+  readonly body: Body;
+}
+
+/** A body whose code has `reduce` instructions. It stores once a row if `perRow`, else once a column. */
+export interface ReduceKernel extends KernelBase {
+  readonly kind: "reduce";
+  readonly columns: number;
+  readonly perRow: boolean;
+  readonly body: Body;
+  readonly threadsPerRow: number;
+}
+
+/** A dot product of the input row with the row `weightRow` (an instruction of the body) of a weight matrix. */
+export interface Tap {
+  readonly operand: number;
+  readonly weightRow: number;
+}
+
+/** One of a linear kernel's results. Each of its columns takes its taps, and the body is their epilogue. */
+export interface Section {
+  readonly columns: number;
+  readonly taps: readonly Tap[];
+  readonly body: Body;
+}
+
+/** The most taps of one column. It keeps a tile within the default workgroup memory. */
+export const MAX_TAPS = 4;
+
+/** Projections of one input. Q, K and V are three sections; gate and up are two taps of one. */
+export interface LinearKernel extends KernelBase {
+  readonly kind: "linear";
+  readonly input: number;
+  readonly sections: readonly Section[];
+  readonly geometry: LinearGeometry;
+}
+
+export interface AttentionKernel extends KernelBase {
+  readonly kind: "attention";
+  /** Operand numbers of the op's inputs, and then of its result. */
+  readonly ports: readonly [
+    queries: number,
+    keys: number,
+    values: number,
+    slots: number,
+    positions: number,
+    result: number,
+  ];
+  readonly heads: number;
+  readonly kvHeads: number;
+  readonly capacity: number;
+  readonly scale: number;
+  readonly window?: number;
+  readonly geometry: AttentionGeometry;
+}
+
+export interface SampleKernel extends KernelBase {
+  readonly kind: "sample";
+  readonly ports: readonly [
+    logits: number,
+    history: number,
+    draws: number,
+    settings: number,
+    result: number,
+    scratch: number,
+  ];
+  readonly capacity: number;
+  readonly threads: number;
+}
+
+/** What a kernel computes, for any backend to turn into code. It holds no address, so all layers share it. */
+export type KernelDescription = MapKernel | ReduceKernel | LinearKernel | AttentionKernel | SampleKernel;
+
+export type Kernel = KernelDescription & {
+  /** A digest of the description. */
+  readonly key: string;
+};
+
+/** The most dims of one variant that can be run-time values. */
+export const MAX_RUNTIME_DIMS = 4;

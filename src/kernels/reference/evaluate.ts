@@ -1,0 +1,128 @@
+import { type ElementReader, elementReader, elementWriter } from "../../graph/codec.js";
+import { storedBytes } from "../../graph/format.js";
+import { DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
+import type { AttentionKernel, Body, KernelDescription, LinearKernel, Operand, SampleKernel } from "../kernel.js";
+import { chooseToken, type Draw } from "../sampling.js";
+import { Interpreter } from "./scalar.js";
+
+/** A kernel's operands, in memory. */
+interface Memory {
+  readonly operands: readonly Operand[];
+  readonly bytes: readonly Uint8Array[];
+  readonly read: readonly ElementReader[];
+}
+
+function writerOf({ operands, bytes }: Memory, operand: number): (index: number, value: number) => void {
+  return elementWriter(operands[operand], bytes[operand]);
+}
+
+/** An interpreter of a body, and a function that runs the body for the interpreter's current work item. */
+function prepareBody(body: Body, memory: Memory): [Interpreter, () => void] {
+  const interpreter = new Interpreter(body.code, memory.read);
+  const evaluate = interpreter.evaluator([body.index, ...body.values]);
+  const write = writerOf(memory, body.operand);
+  const store = (): void => {
+    evaluate();
+    for (const [offset, id] of body.values.entries())
+      write(interpreter.values[body.index] + offset, interpreter.values[id]);
+  };
+  return [interpreter, store];
+}
+
+function runLinear(kernel: LinearKernel, rows: number, memory: Memory): void {
+  const depth = kernel.operands[kernel.input].columns;
+  const decodeRow = (operand: number, row: number, into: Float64Array): Float64Array => {
+    for (let k = 0; k < depth; k++) into[k] = memory.read[operand](row * depth + k);
+    return into;
+  };
+  const inputs = Array.from({ length: rows }, (_, row) => decodeRow(kernel.input, row, new Float64Array(depth)));
+  for (const { columns, taps, body } of kernel.sections) {
+    const [item, store] = prepareBody(body, memory);
+    const locate = item.evaluator(taps.map(({ weightRow }) => weightRow));
+    const weights = taps.map(() => new Float64Array(depth));
+    for (item.column = 0; item.column < columns; item.column++) {
+      locate();
+      for (const [tap, { operand, weightRow }] of taps.entries())
+        decodeRow(operand, item.values[weightRow], weights[tap]);
+      for (item.row = 0; item.row < rows; item.row++) {
+        const input = inputs[item.row];
+        for (const [tap, weight] of weights.entries()) {
+          let sum = 0;
+          for (let k = 0; k < depth; k++) sum += input[k] * weight[k];
+          item.taps[tap] = sum;
+        }
+        store();
+      }
+    }
+  }
+}
+
+function runAttention(kernel: AttentionKernel, rows: number, memory: Memory): void {
+  const { heads, kvHeads, capacity, scale, window, ports } = kernel;
+  const [query, key, value, slots, positions] = ports.map((operand) => memory.read[operand]);
+  const [size, storedSize] = ports.map((operand) => kernel.operands[operand].columns);
+  const write = writerOf(memory, ports[5]);
+  for (let row = 0; row < rows; row++) {
+    const first = window === undefined ? 0 : Math.max(0, positions(row) + 1 - window);
+    for (let head = 0; head < heads; head++) {
+      const at = (row * heads + head) * size;
+      const entries = Array.from({ length: positions(row) + 1 - first }, (_, index) => {
+        const cached = slots(row) * capacity + ((first + index) % capacity);
+        return (cached * kvHeads + Math.floor(head / (heads / kvHeads))) * storedSize;
+      });
+      const scores = entries.map((entry) => {
+        let sum = 0;
+        for (let d = 0; d < size; d++) sum += query(at + d) * key(entry + d);
+        return sum * scale;
+      });
+      const best = scores.reduce((a, b) => Math.max(a, b));
+      const weights = scores.map((score) => Math.exp(score - best));
+      const total = weights.reduce((a, b) => a + b);
+      for (let d = 0; d < size; d++)
+        write(at + d, entries.reduce((sum, entry, index) => sum + weights[index] * value(entry + d), 0) / total);
+    }
+  }
+}
+
+function runSample(kernel: SampleKernel, rows: number, memory: Memory): void {
+  const [logits, history, draws, settings, result, scratch] = kernel.ports;
+  const vocabulary = kernel.operands[logits].columns;
+  const floats = (operand: number, row: number): Float32Array =>
+    new Float32Array(memory.bytes[operand].buffer, memory.bytes[operand].byteOffset + row * vocabulary * 4, vocabulary);
+  for (let row = 0; row < rows; row++) {
+    const fields = (names: readonly string[], operand: number): [string, number][] =>
+      names.map((name, index) => [name, memory.read[operand](row * names.length + index)]);
+    const draw = Object.fromEntries([
+      ...fields(DRAW_FIELDS, draws),
+      ...fields(SETTING_FIELDS, settings),
+    ]) as unknown as Draw & { slot: number };
+    const { buffer, byteOffset } = memory.bytes[history];
+    const seen = new Int32Array(
+      buffer,
+      byteOffset + draw.slot * kernel.capacity * 4,
+      Math.min(draw.position + 1, kernel.capacity),
+    );
+    writerOf(memory, result)(row, chooseToken(floats(logits, row), seen, draw, floats(scratch, row)));
+  }
+}
+
+/** Runs a kernel in plain loops, with sums in double precision. It ignores geometry. */
+export function evaluateKernel(kernel: KernelDescription, bindings: readonly Uint8Array[], rows: number): void {
+  const { operands } = kernel;
+  const bytes = operands.map((operand) =>
+    bindings[operand.binding].subarray(operand.offset, operand.offset + storedBytes(operand)),
+  );
+  const memory = { operands, bytes, read: operands.map((operand, index) => elementReader(operand, bytes[index])) };
+  if (kernel.kind === "linear") runLinear(kernel, rows, memory);
+  else if (kernel.kind === "attention") runAttention(kernel, rows, memory);
+  else if (kernel.kind === "sample") runSample(kernel, rows, memory);
+  else {
+    const [item, store] = prepareBody(kernel.body, memory);
+    const reduce = item.reducer(kernel.columns);
+    const stores = kernel.kind === "reduce" && kernel.perRow ? 1 : kernel.columns;
+    for (item.row = 0; item.row < rows; item.row++) {
+      reduce();
+      for (item.column = 0; item.column < stores; item.column++) store();
+    }
+  }
+}

@@ -1,0 +1,252 @@
+import { code, type Lines, powerOfTwoAtLeast, powerOfTwoAtMost, range } from "../code.js";
+import type { AttentionKernel } from "../kernel.js";
+import { loadElement, readChunk } from "./decode.js";
+import { storeElements } from "./scalar.js";
+import { floatLiteral, Shader, type WgslKernel, WORKGROUP_BYTES } from "./shader.js";
+
+/**
+ * Causal attention with an online softmax. Caches are [slot][position % capacity][kv head][value], read in chunks of 8.
+ *
+ * A unit is one row and the query heads that share its reads of a KV head. Its keys are dealt round to slices by their
+ * distance from the first visible one. Each slice keeps a running (best score, total weight, weighted values), and the
+ * slices are merged in order at the end. So the result depends on the row's own position alone.
+ */
+const CHUNK = 8;
+/** Below any real score, and far enough from the end of f32 that subtracting a score cannot overflow. */
+const NO_SCORE = "-1e30f";
+
+interface Layout {
+  readonly shader: Shader;
+  readonly kernel: AttentionKernel;
+  /** The query heads of one unit. */
+  readonly heads: readonly number[];
+  readonly size: number;
+  readonly chunks: number;
+}
+
+function layoutOf(kernel: AttentionKernel, mostHeads: (size: number) => number): Layout {
+  const [queries, keys, values] = kernel.ports;
+  const size = kernel.operands[queries].columns;
+  const perKvHead = kernel.heads / kernel.kvHeads;
+  const limit = Math.max(1, Math.min(kernel.geometry.shared_heads, Math.floor(mostHeads(size))));
+  const shared = range(limit + 1).findLast((count) => perKvHead % count === 0) as number;
+  return {
+    shader: new Shader(kernel, [queries, keys, values]),
+    kernel,
+    heads: range(shared),
+    size,
+    chunks: Math.ceil(size / CHUNK),
+  };
+}
+
+/** From `unit`: `query` (the first of its rows of Q), `first` and `last` (positions), and what `entryOf` needs. */
+function locateUnit({ shader, kernel, heads }: Layout): Lines {
+  const { ports, kvHeads, capacity, window } = kernel;
+  return code`
+    let query = unit * ${heads.length};
+    let row = query / ${kernel.heads};
+    let base = ${loadElement(shader, ports[3], "row")} * ${capacity * kvHeads} + query % ${kernel.heads} / ${kernel.heads / kvHeads};
+    let last = ${loadElement(shader, ports[4], "row")};
+    let first = ${window === undefined ? 0 : `max(0, last - ${window - 1})`};`;
+}
+
+function entryOf({ capacity, kvHeads, window }: AttentionKernel, position: string): string {
+  return `base + ${window === undefined ? `(${position})` : `(${position}) % ${capacity}`} * ${kvHeads}`;
+}
+
+/** Takes `score<head>` into a slice's running state, and leaves `keep<head>` and `weight<head>` for its values. */
+function advanceSoftmax(head: number): Lines {
+  return code`
+    let raised${head} = max(best${head}, score${head});
+    let keep${head} = exp(best${head} - raised${head});
+    let weight${head} = exp(score${head} - raised${head});
+    best${head} = raised${head};
+    total${head} = total${head} * keep${head} + weight${head};`;
+}
+
+function startSoftmax(heads: readonly number[], quads: number): Lines {
+  return heads.map((head) => [
+    `var best${head} = ${NO_SCORE};`,
+    `var total${head} = 0.0;`,
+    range(quads).map((quad) => `var mixed${head}_${quad} = vec4(0.0);`),
+  ]);
+}
+
+/** Workgroup memory for `slices` slices in all: per slice and head, (best, total) and the weighted values. */
+function declareSlices({ shader, heads, chunks }: Layout, slices: number): void {
+  shader.declare("slices", () => [
+    `var<workgroup> slice_stats: array<vec2<f32>, ${slices * heads.length}>;`,
+    `var<workgroup> slice_values: array<vec4<f32>, ${slices * heads.length * chunks * 2}>;`,
+  ]);
+}
+
+function storeQuad({ shader, kernel, size }: Layout, head: string, quad: string, value: string): Lines {
+  const store = (part: number): Lines =>
+    storeElements(shader, kernel.ports[5], `(query + ${head}) * ${size} + ${quad} * 4 + ${part}`, [
+      `${value}[${part}]`,
+    ]);
+  return range(4).map((part) =>
+    size % CHUNK === 0 ? store(part) : [`if (${quad} * 4 + ${part} < ${size}) {`, store(part), "}"],
+  );
+}
+
+/** Threads `lane`, `lane + team`, ... each merge one quad of the result, over `count` slices. */
+function mergeSlices(layout: Layout, count: number, team: number): Lines {
+  const { heads, chunks } = layout;
+  const quads = chunks * 2;
+  return code`
+    for (var task = lane; task < ${heads.length * quads}; task += ${team}) {
+      let head = task / ${quads};
+      let quad = task % ${quads};
+      var best = ${NO_SCORE};
+      for (var i = 0; i < ${count}; i++) { best = max(best, slice_stats[i * ${heads.length} + head].x); }
+      var total = 0.0;
+      var mixed = vec4(0.0);
+      for (var i = 0; i < ${count}; i++) {
+        let at = i * ${heads.length} + head;
+        let weight = exp(slice_stats[at].x - best);
+        total += weight * slice_stats[at].y;
+        mixed += weight * slice_values[at * ${quads} + quad];
+      }
+      mixed /= total;
+      ${storeQuad(layout, "head", "quad", "mixed")}
+    }`;
+}
+
+/** A thread is a slice, and holds whole heads in registers. There is one barrier at most. */
+function registerAttention(kernel: AttentionKernel): WgslKernel {
+  const layout = layoutOf(kernel, (size) => 256 / size);
+  const { shader, heads, chunks } = layout;
+  const [queries, keys, values] = kernel.ports;
+  const most = powerOfTwoAtMost(WORKGROUP_BYTES / (heads.length * (chunks * 32 + 16)));
+  const team = Math.min(kernel.geometry.threads_per_query, most);
+  const workgroup = team === 1 ? 8 : team;
+  const perRow = kernel.heads / heads.length;
+  const quads = range(chunks * 2);
+  const read = (operand: number, name: string, row: string): Lines =>
+    range(chunks).map((chunk) => readChunk(shader, operand, CHUNK, `${name}_${chunk}`, row, String(chunk)).lines);
+  const part = (name: string, quad: number): string => `${name}_${quad >> 1}_${quad & 1}`;
+  if (team > 1) declareSlices(layout, team);
+
+  const alone = heads.map((head) =>
+    quads.map((quad) => [
+      `mixed${head}_${quad} /= total${head};`,
+      storeQuad(layout, `${head}`, `${quad}`, `mixed${head}_${quad}`),
+    ]),
+  );
+  const together = code`
+    ${heads.map((head) => [
+      `slice_stats[lane * ${heads.length} + ${head}] = vec2(best${head}, total${head});`,
+      quads.map(
+        (quad) =>
+          `slice_values[(lane * ${heads.length} + ${head}) * ${quads.length} + ${quad}] = mixed${head}_${quad};`,
+      ),
+    ])}
+    workgroupBarrier();
+    ${mergeSlices(layout, team, team)}`;
+  const main = code`
+    let unit = ${team === 1 ? `group * ${workgroup} + thread` : "group"};
+    let lane = ${team === 1 ? 0 : "thread"};
+    if (unit >= rows * ${perRow}) { return; }
+    ${locateUnit(layout)}
+    ${heads.map((head) => read(queries, `q${head}`, `(query + ${head})`))}
+    ${startSoftmax(heads, quads.length)}
+    for (var position = first + lane; position <= last; position += ${team}) {
+      let entry = ${entryOf(kernel, "position")};
+      ${read(keys, "k", "entry")}
+      ${heads.map((head) => [
+        `let score${head} = (${quads.map((quad) => `dot(${part(`q${head}`, quad)}, ${part("k", quad)})`).join(" + ")}) * ${floatLiteral(kernel.scale)};`,
+        advanceSoftmax(head),
+      ])}
+      ${read(values, "v", "entry")}
+      ${heads.map((head) => quads.map((quad) => `mixed${head}_${quad} = mixed${head}_${quad} * keep${head} + weight${head} * ${part("v", quad)};`))}
+    }
+    ${team === 1 ? alone : together}`;
+  return shader.finish(
+    `// ${team} threads for each row and ${heads.length} heads, with whole heads in registers.`,
+    workgroup,
+    main,
+    (rows) => Math.ceil((rows * perRow * team) / workgroup),
+  );
+}
+
+/**
+ * A workgroup is a unit. For each tile of keys, every thread first scores one key. Then a slice is as many threads as a
+ * head has chunks, so neighbouring threads read neighbouring values, and a thread holds 8 sums a head.
+ */
+function tiledAttention(kernel: AttentionKernel): WgslKernel {
+  const [queries, keys, values] = kernel.ports;
+  const team = Math.max(kernel.geometry.threads_per_query, powerOfTwoAtLeast(kernel.operands[queries].columns / CHUNK));
+  const layout = layoutOf(kernel, (size) => (WORKGROUP_BYTES - 64) / (team * 44 + (size + CHUNK) * 4));
+  const { shader, heads, chunks } = layout;
+  const slices = Math.floor(team / chunks);
+  const perRow = kernel.heads / heads.length;
+  const halves = range(2);
+  declareSlices(layout, slices);
+  shader.declare("tile", () => [
+    `var<workgroup> query_tile: array<vec4<f32>, ${heads.length * chunks * 2}>;`,
+    `var<workgroup> scores: array<f32, ${heads.length * team}>;`,
+    "var<workgroup> key_count: i32;",
+  ]);
+
+  const main = code`
+    let unit = group;
+    let lane = thread;
+    if (unit >= rows * ${perRow}) { return; }
+    ${locateUnit(layout)}
+    for (var task = lane; task < ${heads.length * chunks}; task += ${team}) {
+      ${readChunk(shader, queries, CHUNK, "q", `(query + task / ${chunks})`, `(task % ${chunks})`).lines}
+      ${halves.map((half) => `query_tile[task * 2 + ${half}] = q_${half};`)}
+    }
+    if (lane == 0) { key_count = last + 1 - first; }
+    let count = workgroupUniformLoad(&key_count);
+    let slice = lane / ${chunks};
+    let own = lane % ${chunks};
+    ${startSoftmax(heads, 2)}
+    for (var start = 0; start < count; start += ${team}) {
+      let in_tile = min(${team}, count - start);
+      if (lane < in_tile) {
+        let entry = ${entryOf(kernel, "first + start + lane")};
+        ${heads.map((head) => `var sum${head} = 0.0;`)}
+        for (var chunk = 0; chunk < ${chunks}; chunk++) {
+          ${readChunk(shader, keys, CHUNK, "k", "entry", "chunk").lines}
+          ${heads.map((head) => `sum${head} += ${halves.map((half) => `dot(query_tile[(${head * chunks} + chunk) * 2 + ${half}], k_${half})`).join(" + ")};`)}
+        }
+        ${heads.map((head) => `scores[${head * team} + lane] = sum${head} * ${floatLiteral(kernel.scale)};`)}
+      }
+      workgroupBarrier();
+      for (var key = select(in_tile, slice, slice < ${slices}); key < in_tile; key += ${slices}) {
+        let entry = ${entryOf(kernel, "first + start + key")};
+        ${readChunk(shader, values, CHUNK, "v", "entry", "own").lines}
+        ${heads.map((head) => [
+          `let score${head} = scores[${head * team} + key];`,
+          advanceSoftmax(head),
+          halves.map(
+            (half) => `mixed${head}_${half} = mixed${head}_${half} * keep${head} + weight${head} * v_${half};`,
+          ),
+        ])}
+      }
+      workgroupBarrier();
+    }
+    if (slice < ${slices}) {
+      ${heads.map((head) => [
+        `if (own == 0) { slice_stats[slice * ${heads.length} + ${head}] = vec2(best${head}, total${head}); }`,
+        halves.map(
+          (half) =>
+            `slice_values[((slice * ${heads.length} + ${head}) * ${chunks} + own) * 2 + ${half}] = mixed${head}_${half};`,
+        ),
+      ])}
+    }
+    workgroupBarrier();
+    ${mergeSlices(layout, slices, team)}`;
+  return shader.finish(
+    `// A workgroup for each row and ${heads.length} heads, over tiles of ${team} keys.`,
+    team,
+    main,
+    (rows) => rows * perRow,
+  );
+}
+
+export function attentionShader(kernel: AttentionKernel): WgslKernel {
+  return kernel.geometry.style === "registers" ? registerAttention(kernel) : tiledAttention(kernel);
+}

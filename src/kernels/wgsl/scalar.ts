@@ -1,0 +1,85 @@
+import { MAX_HALF } from "../../graph/half.js";
+import { dependencies, type Instruction, type Primitive, type ScalarCode } from "../../graph/scalar.js";
+import type { Lines } from "../code.js";
+import type { Body } from "../kernel.js";
+import { loadElement } from "./decode.js";
+import { floatLiteral, type Shader } from "./shader.js";
+
+const PRIMITIVES: Record<Primitive, (a: string, b: string, c: string) => string> = {
+  add: (a, b) => `${a} + ${b}`,
+  sub: (a, b) => `${a} - ${b}`,
+  mul: (a, b) => `${a} * ${b}`,
+  div: (a, b) => `${a} / ${b}`,
+  mod: (a, b) => `${a} % ${b}`,
+  min: (a, b) => `min(${a}, ${b})`,
+  max: (a, b) => `max(${a}, ${b})`,
+  neg: (a) => `-${a}`,
+  abs: (a) => `abs(${a})`,
+  exp: (a) => `exp(${a})`,
+  log: (a) => `log(${a})`,
+  sqrt: (a) => `sqrt(${a})`,
+  rsqrt: (a) => `inverseSqrt(${a})`,
+  // Some drivers compute tanh from exp, and give NaN once that overflows. In f32 it is 1 from 10 on.
+  tanh: (a) => `tanh(clamp(${a}, -10.0, 10.0))`,
+  less: (a, b) => `${a} < ${b}`,
+  equal: (a, b) => `${a} == ${b}`,
+  select: (condition, ifTrue, ifFalse) => `select(${ifFalse}, ${ifTrue}, ${condition})`,
+  to_f32: (a) => `f32(${a})`,
+  to_i32: (a) => `i32(${a})`,
+};
+
+function expression(shader: Shader, instruction: Instruction): string {
+  const [a, b, c] = instruction.args.map((id) => `v${id}`);
+  switch (instruction.op) {
+    case "constant":
+      if (instruction.type === "bool") return String(instruction.value !== 0);
+      return instruction.type === "f32" ? floatLiteral(instruction.value) : `i32(${instruction.value})`;
+    case "row":
+    case "column":
+      return instruction.op;
+    case "load":
+      return loadElement(shader, instruction.operand, a);
+    case "tap":
+      return `tap${instruction.tap}`;
+    case "reduce":
+      return "";
+    default:
+      return PRIMITIVES[instruction.op](a, b, c);
+  }
+}
+
+/**
+ * Statements that give instruction n the name `vn`, for all that `roots` need. The scope must have `row`, `column`, the
+ * taps and the reductions. Constants get a `let` too: WGSL refuses a constant expression that overflows or divides by 0.
+ */
+export function evaluate(shader: Shader, code: ScalarCode, roots: readonly number[]): Lines {
+  return dependencies(code, roots, (id) => code[id].op === "reduce").map(
+    (id) => `let v${id} = ${expression(shader, code[id])};`,
+  );
+}
+
+/** Statements that store values side by side from a flat index. For f16 they are two, and the index is even. */
+export function storeElements(shader: Shader, operand: number, index: string, values: readonly string[]): Lines {
+  const { format } = shader.operands[operand];
+  if (format === "f16") {
+    // Packing a value beyond f16's range has no defined result.
+    const pair = `clamp(vec2(${values.join(", ")}), vec2(-${MAX_HALF}.0), vec2(${MAX_HALF}.0))`;
+    return `${shader.word(operand, `(${index} >> 1)`)} = pack2x16float(${pair});`;
+  }
+  return values.map((value, offset) => {
+    const bits = format === "bool" ? `u32(${value})` : `bitcast<u32>(${value})`;
+    return `${shader.word(operand, offset === 0 ? index : `${index} + ${offset}`)} = ${bits};`;
+  });
+}
+
+export function runBody(shader: Shader, { code, operand, index, values }: Body): Lines {
+  return [
+    evaluate(shader, code, [index, ...values]),
+    storeElements(
+      shader,
+      operand,
+      `v${index}`,
+      values.map((id) => `v${id}`),
+    ),
+  ];
+}

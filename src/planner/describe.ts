@@ -1,0 +1,244 @@
+import { bindDim, elementCount } from "../graph/dim.js";
+import { isPacked, matrixOf } from "../graph/format.js";
+import { Indexing } from "../graph/indexing.js";
+import type { OpNode } from "../graph/node.js";
+import { opNamed } from "../graph/ops/index.js";
+import type { BodyContext } from "../graph/ops/op.js";
+import type { AttentionAttrs } from "../graph/ops/sequence.js";
+import { type Scalar, ScalarBuilder } from "../graph/scalar.js";
+import { PlanrunError } from "../host/errors.js";
+import type { PhaseGeometry } from "../host/profile.js";
+import type { Body, KernelDescription, Operand, Tap } from "../kernels/kernel.js";
+import type { BoundGraph } from "./binding.js";
+import type { Dataflow } from "./dataflow.js";
+import { type Cluster, type FusedGroup, membersOf } from "./group.js";
+import type { LirTemplate } from "./template.js";
+
+/** What a binding of a kernel refers to: a slot, the memory of an input or an arena value, or the step's scratch. */
+export type BufferName = { readonly slot: number } | { readonly node: number } | { readonly scratch: true };
+
+export interface DescribeContext {
+  readonly flow: Dataflow;
+  readonly bound: BoundGraph;
+  readonly homes: LirTemplate["homes"];
+  readonly geometry: PhaseGeometry;
+}
+
+/** The operands and bindings of one kernel, numbered as they are first used, so that like layers come out alike. */
+class OperandTable {
+  readonly operands: Operand[] = [];
+  readonly buffers: BufferName[] = [];
+  readonly writable: boolean[] = [];
+  readonly #context: DescribeContext;
+
+  constructor(context: DescribeContext) {
+    this.#context = context;
+  }
+
+  of(id: number): number {
+    const { flow, bound, homes } = this.#context;
+    const storage = flow.storageOf(id);
+    const format = flow.formatOf(id);
+    const kind = flow.leafOf(id)?.leaf.kind;
+    const home = homes[storage];
+    const binding = this.#binding(
+      home ? { slot: home.slot } : { node: storage },
+      kind === undefined || kind === "state",
+    );
+    return intern(this.operands, {
+      ...matrixOf(format, bound.shapeOf(isPacked(format) ? storage : id)),
+      binding,
+      offset: home?.offset ?? 0,
+    });
+  }
+
+  scratch(shape: readonly number[]): number {
+    return intern(this.operands, {
+      ...matrixOf("f32", shape),
+      binding: this.#binding({ scratch: true }, true),
+      offset: 0,
+    });
+  }
+
+  #binding(buffer: BufferName, writable: boolean): number {
+    const binding = intern(this.buffers, buffer);
+    this.writable[binding] = writable;
+    return binding;
+  }
+}
+
+function intern<T>(list: T[], item: T): number {
+  const text = JSON.stringify(item);
+  const index = list.findIndex((other) => JSON.stringify(other) === text);
+  return index >= 0 ? index : list.push(item) - 1;
+}
+
+/** The work items of a cluster: `rows` of `width` elements, each item `span` of them; or one item a row, if `perRow`. */
+interface Grid {
+  readonly rows: number;
+  readonly width: number;
+}
+
+/** Inlines a cluster's members into the scalar code of one work item. */
+function buildBody(
+  context: DescribeContext,
+  table: OperandTable,
+  cluster: Cluster,
+  grid: Grid,
+): { body: Body; taps: Tap[] } {
+  const { bound } = context;
+  const { members, span, reduction } = cluster;
+  const scalars = new ScalarBuilder();
+  const indexing = new Indexing(scalars);
+  const row = indexing.variable("row", grid.rows);
+  const column = indexing.variable("column", grid.width / span);
+  const element = (offset: number): Scalar =>
+    indexing.sum(
+      [
+        [row, grid.width],
+        [column, span],
+      ],
+      offset,
+    );
+  const taps: { operand: number; weightRow: Scalar }[] = [];
+  const known = new Map<string, Scalar>();
+
+  const bodyContext = (id: number, at: Scalar): BodyContext => {
+    const { inputs } = bound.nodes[id];
+    return {
+      scalars,
+      indexing,
+      at,
+      shape: bound.domainOf(id),
+      inputShapes: inputs.map((input) => bound.shapeOf(input)),
+      read: (input, flat) => valueAt(inputs[input], flat),
+      reduce: (kind, of) => scalars.emit({ op: "reduce", kind }, "f32", [of(element(0))]),
+    };
+  };
+  const compute = (id: number, at: Scalar): Scalar => {
+    const node = bound.nodes[id];
+    if (elementCount(node.shape) === 0) return scalars.constant(0, node.dtype);
+    if (node.op === "leaf" || !(members.includes(id) || node.op === "constant")) {
+      return scalars.emit({ op: "load", operand: table.of(id) }, node.dtype, [at]);
+    }
+    const { body } = opNamed(node.op);
+    if (body) return body(bodyContext(id, at), node.attrs);
+    const tap = intern(taps, { operand: table.of(node.inputs[1]), weightRow: indexing.remainder(at, grid.width) });
+    return scalars.emit({ op: "tap", tap }, "f32");
+  };
+  const valueAt = (id: number, at: Scalar): Scalar => {
+    const key = `${id} ${at.id}`;
+    const value = known.get(key) ?? compute(id, at);
+    known.set(key, value);
+    return value;
+  };
+
+  const [root] = members;
+  const places = reduction?.perRow ? [row] : Array.from({ length: span }, (_, offset) => element(offset));
+  const values = places.map((at) => valueAt(root, at));
+  const index =
+    opNamed((bound.nodes[root] as OpNode).op).update?.destination(bodyContext(root, places[0])) ?? places[0];
+  const { code, idOf } = scalars.finish([index, ...values, ...taps.map(({ weightRow }) => weightRow)]);
+  return {
+    body: { code, operand: table.of(root), index: idOf(index), values: values.map(idOf) },
+    taps: taps.map(({ operand, weightRow }) => ({ operand, weightRow: idOf(weightRow) })),
+  };
+}
+
+type KernelSpecifics = KernelDescription extends infer Each
+  ? Each extends unknown
+    ? Omit<Each, "name" | "writable" | "operands">
+    : never
+  : never;
+
+function describeLinear(context: DescribeContext, table: OperandTable, clusters: readonly Cluster[]): KernelSpecifics {
+  const { bound, geometry } = context;
+  const linearOf = ({ members }: Cluster): number => members.find((id) => bound.nodes[id].op === "linear") as number;
+  const first = linearOf(clusters[0]);
+  const [x] = bound.nodes[first].inputs;
+  const { rows, columns: depth } = matrixOf("f32", bound.shapeOf(x));
+  if (depth === 0) throw new PlanrunError("input_invalid", `node ${first}, linear: the depth is 0`);
+  const input = table.of(x);
+  const sections = clusters.map((cluster) => {
+    const width = bound.shapeOf(linearOf(cluster)).at(-1) as number;
+    return { columns: width / cluster.span, ...buildBody(context, table, cluster, { rows, width }) };
+  });
+  return { kind: "linear", rows: bound.rowsOf(first, rows), input, sections, geometry: geometry.linear };
+}
+
+function describeSpecifics(
+  context: DescribeContext,
+  table: OperandTable,
+  clusters: readonly Cluster[],
+): KernelSpecifics {
+  const { bound, geometry } = context;
+  const [cluster] = clusters;
+  const [root] = cluster.members;
+  const node = bound.nodes[root] as OpNode;
+  const domain = bound.domainOf(root);
+  const [leading = 1] = domain;
+  const ports = (): number[] => [...node.inputs, root].map((id) => table.of(id));
+
+  if (cluster.members.some((id) => bound.nodes[id].op === "linear")) return describeLinear(context, table, clusters);
+  if (node.op === "attention") {
+    const [, capacity, kvHeads] = bound.shapeOf(node.inputs[1]);
+    const [queries, keys, values, slots, positions, result] = ports();
+    const sizes = { heads: domain[1], kvHeads, capacity, ...(node.attrs as AttentionAttrs) };
+    return {
+      kind: "attention",
+      rows: bound.rowsOf(root, leading),
+      ports: [queries, keys, values, slots, positions, result],
+      ...sizes,
+      geometry: geometry.attention,
+    };
+  }
+  if (node.op === "sample") {
+    const [logits, history, draws, settings, result] = ports();
+    const scratch = table.scratch(bound.shapeOf(node.inputs[0]));
+    const [, capacity] = bound.shapeOf(node.inputs[1]);
+    return {
+      kind: "sample",
+      rows: bound.rowsOf(root, leading),
+      ports: [logits, history, draws, settings, result, scratch],
+      capacity,
+      threads: geometry.sample_threads,
+    };
+  }
+  if (cluster.reduction) {
+    const { perRow } = cluster.reduction;
+    const width = bindDim(cluster.reduction.width, bound.dims);
+    const rows = elementCount(domain) / (perRow ? 1 : width);
+    const { body } = buildBody(context, table, cluster, { rows, width });
+    return {
+      kind: "reduce",
+      rows: bound.rowsOf(root, rows),
+      columns: width,
+      perRow,
+      body,
+      threadsPerRow: geometry.reduce_threads,
+    };
+  }
+  const width = elementCount(domain.slice(1));
+  const { body } = buildBody(context, table, cluster, { rows: leading, width });
+  return { kind: "map", rows: bound.rowsOf(root, leading), columns: width / cluster.span, body };
+}
+
+/** The kernel of one group under one binding, or nothing if all its results are empty. */
+export function describeKernel(
+  context: DescribeContext,
+  group: FusedGroup,
+): { description: KernelDescription; buffers: BufferName[] } | undefined {
+  const { bound } = context;
+  const clusters = group.clusters.filter(({ members }) => elementCount(bound.domainOf(members[0])) > 0);
+  if (clusters.length === 0) return undefined;
+  const table = new OperandTable(context);
+  const specifics = describeSpecifics(context, table, clusters);
+  const ops = membersOf(group)
+    .sort((a, b) => a - b)
+    .map((id) => bound.nodes[id].op);
+  const name = [...new Set(ops)].filter((op) => op !== "reshape").join("+");
+  return {
+    description: { name, writable: table.writable, operands: table.operands, ...specifics },
+    buffers: table.buffers,
+  };
+}

@@ -1,0 +1,32 @@
+import type { GraphData } from "../graph/node.js";
+import { PlanrunError } from "../host/errors.js";
+import { Dataflow, opOf } from "./dataflow.js";
+import { type RewriteRule, rewrite } from "./rewrite.js";
+import { splitLargeMatrices } from "./split.js";
+
+const expandComposite: RewriteRule = (graph, node, inputs) =>
+  node.op === "leaf" ? undefined : opOf(node)?.expand?.(graph, inputs, node.attrs);
+
+/** Updating in place is sound only if nothing else reads the value that is overwritten. */
+function checkUpdates(flow: Dataflow): void {
+  for (const [id, node] of flow.nodes.entries()) {
+    if (!opOf(node)?.update) continue;
+    const [target] = node.inputs;
+    const direct = flow.producerOf(target) === target && flow.uses[target].length === 1 && !flow.outputs.has(target);
+    if (flow.leafOf(id)?.leaf.kind === "state" && direct) continue;
+    throw new PlanrunError("graph_invalid", `node ${id}, ${node.op}: it must update a state that nothing else reads`);
+  }
+}
+
+/** Leaves only live ops that have a body or a kernel, leaves that fit a region, and outputs that the arena holds. */
+export function preprocess(source: GraphData, regionBytes: number): GraphData {
+  let graph = source;
+  while (graph.nodes.some((node) => opOf(node)?.expand)) graph = rewrite(graph, expandComposite);
+  graph = rewrite(graph, splitLargeMatrices(regionBytes));
+  const flow = new Dataflow(graph);
+  graph = rewrite(graph, undefined, (target, value, node) =>
+    flow.leafOf(node) ? target.apply("cast", [value], { dtype: value.dtype }) : value,
+  );
+  checkUpdates(new Dataflow(graph));
+  return graph;
+}

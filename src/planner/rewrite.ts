@@ -1,0 +1,47 @@
+import { Graph, type Tensor } from "../graph/graph.js";
+import type { GraphData, Node } from "../graph/node.js";
+import { opNamed } from "../graph/ops/index.js";
+
+/** Builds a node's replacement from its rewritten inputs, or returns nothing to keep the node. */
+export type RewriteRule = (graph: Graph, node: Node, inputs: readonly Tensor[]) => Tensor | undefined;
+
+export function copyNode(graph: Graph, node: Node, inputs: readonly Tensor[]): Tensor {
+  return node.op === "leaf"
+    ? graph.leaf(node.leaf, node.shape, node.format)
+    : graph.applyUntyped(node.op, inputs, node.attrs);
+}
+
+/** Outputs, updates of state and inputs are kept, and whatever those need. */
+function liveNodes({ nodes, outputs }: GraphData): boolean[] {
+  const live = nodes.map((node) =>
+    node.op === "leaf" ? node.leaf.kind === "input" : opNamed(node.op).update !== undefined,
+  );
+  for (const { node } of outputs) live[node] = true;
+  for (let id = nodes.length - 1; id >= 0; id--) {
+    if (live[id]) for (const input of nodes[id].inputs) live[input] = true;
+  }
+  return live;
+}
+
+/**
+ * The one driver of graph passes: it offers each live node to `rule`, in order, and drops the rest. The result is
+ * built through `Graph`, so every shape rule checks every pass.
+ */
+export function rewrite(
+  source: GraphData,
+  rule?: RewriteRule,
+  finishOutput?: (graph: Graph, value: Tensor, node: number) => Tensor,
+): GraphData {
+  const graph = new Graph();
+  const live = liveNodes(source);
+  const replaced: Tensor[] = [];
+  for (const [id, node] of source.nodes.entries()) {
+    if (!live[id]) continue;
+    const inputs = node.inputs.map((input) => replaced[input]);
+    graph.block = node.block;
+    replaced[id] = rule?.(graph, node, inputs) ?? copyNode(graph, node, inputs);
+  }
+  for (const { name, node } of source.outputs)
+    graph.output(name, finishOutput?.(graph, replaced[node], node) ?? replaced[node]);
+  return graph.toJSON();
+}

@@ -1,0 +1,143 @@
+import { elementCount } from "../graph/dim.js";
+import { dtypeOf, matrixOf, storedBytes } from "../graph/format.js";
+import type { TensorType } from "../graph/ops/op.js";
+import { digestText } from "../host/digest.js";
+import { type Kernel, type KernelDescription, MAX_RUNTIME_DIMS } from "../kernels/kernel.js";
+import { RegionAllocator } from "./allocator.js";
+import { type Binding, BoundGraph } from "./binding.js";
+import { Dataflow, opOf } from "./dataflow.js";
+import { describeKernel } from "./describe.js";
+import type { BindingManifest, Lifetime, ManifestEntry, Program, Range, Region, Segment, Step } from "./program.js";
+import { BINDING_ALIGNMENT, type Target } from "./target.js";
+import type { LirTemplate } from "./template.js";
+
+export interface SpecializeOptions {
+  readonly arenaAlignment: number;
+  /** Blocks that begin a new segment. */
+  readonly segmentStarts: readonly string[];
+}
+
+/** The region that holds the values of the run-time dims. */
+export const DIMS_REGION: Region = { id: "uniform.0", kind: "uniform", bytes: 4 * MAX_RUNTIME_DIMS };
+
+function bytesOf({ dtype, shape }: TensorType): number {
+  return storedBytes(matrixOf(dtype, shape as number[]));
+}
+
+function cutSegments(steps: readonly Step[], starts: readonly string[]): Segment[] {
+  const runs: Step[][] = [[]];
+  for (const [index, step] of steps.entries()) {
+    if (index > 0 && step.block !== steps[index - 1].block && starts.includes(step.block as string)) runs.push([]);
+    runs[runs.length - 1].push(step);
+  }
+  return runs.map((run, index) => ({
+    before: index === 0 ? [{ kind: "write_inputs" }] : [],
+    steps: run,
+    after: index === runs.length - 1 ? [{ kind: "read_outputs" }] : [],
+  }));
+}
+
+function paramEntries({ graph, homes, slots }: LirTemplate, flow: Dataflow): ManifestEntry[] {
+  return graph.nodes.flatMap((node, id) => {
+    if (node.op !== "leaf" || node.leaf.kind !== "param") return [];
+    const { region, offset } = slots[homes[id].slot];
+    const range = { region, offset: offset + homes[id].offset, bytes: storedBytes(flow.leafMatrix(id)) };
+    return [{ name: node.leaf.name, dtype: dtypeOf(node.format), shape: node.shape as number[], ...range }];
+  });
+}
+
+/** Binds a template's dims: describes its kernels, and packs its values into the arena by their lifetimes. */
+export function specialize(
+  template: LirTemplate,
+  binding: Binding,
+  target: Target,
+  options: SpecializeOptions,
+): Program {
+  const { graph, groups, homes, releases } = template;
+  const { phase = "prefill" } = binding;
+  const flow = new Dataflow(graph);
+  const bound = new BoundGraph(graph, binding);
+  const context = { flow, bound, homes, geometry: target.geometries[phase] };
+  const arena = new RegionAllocator("arena", target.regionBytes, Math.max(options.arenaAlignment, 16));
+  const inputSpace = new RegionAllocator("input", target.regionBytes, BINDING_ALIGNMENT);
+  const readbackSpace = new RegionAllocator("readback", target.regionBytes, BINDING_ALIGNMENT);
+  const ranges = new Map<number, Range>();
+  const entry = (name: string, id: number): ManifestEntry => {
+    const shape = bound.shapeOf(id);
+    const rows = bound.rowsOf(id, shape[0] ?? 1);
+    const range = { ...(ranges.get(flow.storageOf(id)) as Range), bytes: 4 * elementCount(shape) };
+    return { name, dtype: bound.nodes[id].dtype, shape, ...range, ...(rows.runtime ? { rows } : {}) };
+  };
+
+  const inputs = bound.nodes.flatMap((node, id) => {
+    if (node.op !== "leaf" || node.leaf.kind !== "input") return [];
+    ranges.set(id, inputSpace.allocate(bytesOf(node), `the input "${node.leaf.name}"`));
+    return [entry(node.leaf.name, id)];
+  });
+
+  const kernels = new Map<string, Kernel>();
+  const keyOf = (description: KernelDescription): string => {
+    const text = JSON.stringify(description);
+    const kernel = kernels.get(text) ?? { key: digestText(text).slice(0, 32), ...JSON.parse(text) };
+    kernels.set(text, kernel);
+    return kernel.key;
+  };
+  const steps: Step[] = [];
+  const lifetimes = new Map<Range, Lifetime>();
+  const acquire = (name: string, type: TensorType): Range => {
+    const range = arena.allocate(bytesOf(type), name);
+    lifetimes.set(range, { name, ...range, first: steps.length, last: steps.length });
+    return range;
+  };
+  const release = (range: Range): void => {
+    const lifetime = lifetimes.get(range) as Lifetime;
+    lifetimes.set(range, { ...lifetime, last: Math.max(lifetime.first, steps.length - 1) });
+    arena.free(range);
+  };
+
+  for (const [index, group] of groups.entries()) {
+    const roots = group.clusters.map(({ members }) => members[0]);
+    const node = bound.nodes[roots[0]];
+    const label = (what: string): string => (node.block ? `${node.block} ${what}` : what);
+    for (const root of roots) {
+      if (flow.storageOf(root) === root)
+        ranges.set(root, acquire(label(`${bound.nodes[root].op} (node ${root})`), bound.nodes[root]));
+    }
+    const scratchType = opOf(node)?.scratch?.(node.inputs.map((input) => bound.nodes[input]));
+    const scratch = scratchType && acquire(label("scratch"), scratchType);
+    const described = describeKernel(context, group);
+    if (described) {
+      const buffers = described.buffers.map((name) =>
+        "slot" in name ? name : (("node" in name ? ranges.get(name.node) : scratch) as Range),
+      );
+      steps.push({ kernel: keyOf(described.description), ...(node.block ? { block: node.block } : {}), buffers });
+    }
+    if (scratch) release(scratch);
+    for (const id of releases[index]) release(ranges.get(id) as Range);
+  }
+  for (const id of new Set(graph.outputs.map(({ node }) => flow.storageOf(node)))) release(ranges.get(id) as Range);
+
+  const outputs = graph.outputs.map(({ name, node }): BindingManifest["outputs"][number] => {
+    const output = entry(name, node);
+    return target.needsReadback
+      ? { ...output, readback: readbackSpace.allocate(output.bytes, `the output "${name}"`) }
+      : output;
+  });
+  return {
+    stage: "program",
+    device: { backend: target.backend, device: target.device },
+    regions: [...template.regions, ...arena.regions, ...inputSpace.regions, DIMS_REGION, ...readbackSpace.regions],
+    slots: template.slots,
+    kernels: [...kernels.values()],
+    variants: [
+      {
+        phase,
+        dims: bound.dims,
+        runtimeDims: bound.runtime,
+        segments: cutSegments(steps, options.segmentStarts),
+        manifest: { inputs, params: paramEntries(template, flow), outputs },
+        lifetimes: [...lifetimes.values()].filter(({ bytes }) => bytes > 0),
+      },
+    ],
+  };
+}

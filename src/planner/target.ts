@@ -1,0 +1,72 @@
+import { type DeviceProfile, type DeviceSpec, type Geometries, limitOf } from "../host/profile.js";
+
+/** All that the compiler knows of a device. */
+export interface Target extends DeviceSpec {
+  /** The largest region, and so the largest tensor that one binding can hold. */
+  readonly regionBytes: number;
+  /** The finest alignment that the device allows a binding. */
+  readonly alignment: number;
+  readonly maxBindings: number;
+  /** Whether results reach the host through a buffer of their own. */
+  readonly needsReadback: boolean;
+  readonly geometries: Geometries;
+}
+
+/**
+ * A GPU wants neighbouring threads on neighbouring words, and many threads to a row. These follow what hand-written
+ * WebGPU engines publish. They must never be tuned on a software adapter, which rewards the opposite.
+ */
+export const HARDWARE_GEOMETRIES: Geometries = {
+  decode: {
+    linear: { style: "direct", workgroup: 64, threads_per_row: 32, rows_per_thread: 4, columns: 1 },
+    attention: { style: "tiled", threads_per_query: 128, shared_heads: 1 },
+    reduce_threads: 256,
+    sample_threads: 256,
+  },
+  prefill: {
+    linear: { style: "tiled", threads_x: 16, threads_y: 16 },
+    attention: { style: "tiled", threads_per_query: 64, shared_heads: 4 },
+    reduce_threads: 64,
+    sample_threads: 256,
+  },
+};
+
+/** On a software adapter a thread is a SIMD lane and a barrier is a context switch, so each thread works alone. */
+export const SOFTWARE_GEOMETRIES: Geometries = {
+  decode: {
+    linear: { style: "direct", workgroup: 8, threads_per_row: 1, rows_per_thread: 4, columns: 1 },
+    attention: { style: "registers", threads_per_query: 8, shared_heads: 4 },
+    reduce_threads: 8,
+    sample_threads: 32,
+  },
+  prefill: {
+    linear: { style: "direct", workgroup: 8, threads_per_row: 1, rows_per_thread: 8, columns: 8 },
+    attention: { style: "registers", threads_per_query: 1, shared_heads: 4 },
+    reduce_threads: 1,
+    sample_threads: 32,
+  },
+};
+
+/** Kernels index with i32, and a region of this size holds 2^31 four-bit weights. */
+const MAX_REGION_BYTES = 2 ** 30;
+
+/** Slots, inputs and outputs start on a multiple of this, which suits every WebGPU device. */
+export const BINDING_ALIGNMENT = 256;
+
+export function targetOf(profile: DeviceProfile): Target {
+  const { backend, device } = profile;
+  const largest = Math.min(
+    limitOf(profile, "maxStorageBufferBindingSize"),
+    limitOf(profile, "maxBufferSize"),
+    MAX_REGION_BYTES,
+  );
+  return {
+    backend,
+    device,
+    regionBytes: largest - (largest % BINDING_ALIGNMENT),
+    alignment: limitOf(profile, "minStorageBufferOffsetAlignment"),
+    maxBindings: limitOf(profile, "maxStorageBuffersPerShaderStage"),
+    needsReadback: backend === "webgpu",
+    geometries: profile.geometries ?? (device.startsWith("gpu:") ? HARDWARE_GEOMETRIES : SOFTWARE_GEOMETRIES),
+  };
+}
