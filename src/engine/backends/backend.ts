@@ -1,0 +1,33 @@
+import type { Kernel } from "../../kernels/kernel.js";
+import type { Region } from "../../planner/program.js";
+
+export interface BufferRange<Buffer> {
+  readonly buffer: Buffer;
+  readonly offset: number;
+  readonly bytes: number;
+}
+
+/** Bytes to bring back once a submission has run. `staging` is the Program's readback range, if the target needs one. */
+export interface Read<Buffer> {
+  readonly source: BufferRange<Buffer>;
+  readonly staging?: BufferRange<Buffer>;
+  readonly target: Uint8Array;
+}
+
+/**
+ * One opened device. A backend decides nothing: sizes, addresses, order and geometry all come from the Program. The
+ * type parameters are its own handles, which the engine only passes back.
+ */
+export interface Backend<Buffer = unknown, Compiled = unknown, Bound = unknown> {
+  /** Filled with zeros. */
+  createBuffer(region: Region): Promise<Buffer>;
+  destroyBuffer(buffer: Buffer): void;
+  /** Takes effect before the next submission, and is done with `bytes` when it returns. Offset and length are multiples of 4. */
+  write(buffer: Buffer, offset: number, bytes: Uint8Array): void;
+  compile(kernel: Kernel): Promise<Compiled>;
+  /** Fixes a kernel's buffers, once for all runs. `dims` is the region of the run-time dims. */
+  bind(kernel: Compiled, buffers: readonly BufferRange<Buffer>[], dims: Buffer): Bound;
+  /** Runs steps in order, and resolves when they and all earlier writes are done. Any fault of the device rejects. */
+  submit(steps: readonly Bound[], dims: Int32Array, reads: readonly Read<Buffer>[]): Promise<void>;
+  dispose(): Promise<void>;
+}

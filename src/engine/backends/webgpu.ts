@@ -1,0 +1,196 @@
+import { type ErrorCode, messageOf, PlanrunError } from "../../host/errors.js";
+import type { Host } from "../../host/host.js";
+import { DEFAULT_LIMITS, type DeviceProfile, deviceName, limitOf } from "../../host/profile.js";
+import { formatBytes } from "../../host/text.js";
+import { type Kernel, rowCount } from "../../kernels/kernel.js";
+import { generateWgsl } from "../../kernels/wgsl/index.js";
+import type { Region, RegionKind } from "../../planner/program.js";
+import type { Backend, BufferRange, Read } from "./backend.js";
+
+/** The specification's values. Node has no GPUBufferUsage global, and planrun adds none. */
+const [MAP_READ, COPY_SRC, COPY_DST, UNIFORM, STORAGE] = [0x1, 0x4, 0x8, 0x40, 0x80];
+const COMPUTE_STAGE = 0x4;
+
+const USAGES: Record<RegionKind, number> = {
+  weight: STORAGE | COPY_DST,
+  table: STORAGE | COPY_DST,
+  input: STORAGE | COPY_DST,
+  state: STORAGE | COPY_DST | COPY_SRC,
+  arena: STORAGE | COPY_SRC,
+  uniform: UNIFORM | COPY_DST,
+  readback: MAP_READ | COPY_DST,
+};
+
+interface Pipeline {
+  readonly kernel: Kernel;
+  readonly pipeline: GPUComputePipeline;
+  readonly layout: GPUBindGroupLayout;
+  readonly workgroups: (rows: number) => number;
+}
+
+interface BoundPipeline extends Pipeline {
+  readonly group: GPUBindGroup;
+}
+
+class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
+  readonly #host: Host;
+  readonly #device: GPUDevice;
+  readonly #maxGroups: number;
+  /** Once set, every call fails with it: after a dropped command buffer, a readback would return old data. */
+  #failure: PlanrunError | undefined;
+
+  constructor(host: Host, device: GPUDevice, profile: DeviceProfile) {
+    this.#host = host;
+    this.#device = device;
+    this.#maxGroups = limitOf(profile, "maxComputeWorkgroupsPerDimension");
+    device.lost.then(({ reason, message }) => {
+      this.#failure = new PlanrunError(
+        "device_lost",
+        `the device ${deviceName(profile)} was lost (${reason}): ${message.trim()}`,
+      );
+    });
+    // Writes and bind groups are outside any error scope. Without preventDefault, Dawn prints their errors to stdout.
+    device.addEventListener("uncapturederror", (event) => {
+      event.preventDefault();
+      this.#failure ??= new PlanrunError("device_error", `the device reported: ${event.error.message}`);
+    });
+  }
+
+  createBuffer({ id, kind, bytes }: Region): Promise<GPUBuffer> {
+    return this.#checked("out_of_memory", `allocating ${formatBytes(bytes)} for ${id}`, () =>
+      this.#device.createBuffer({ label: id, size: bytes, usage: USAGES[kind] }),
+    );
+  }
+
+  destroyBuffer(buffer: GPUBuffer): void {
+    buffer.destroy();
+  }
+
+  write(buffer: GPUBuffer, offset: number, bytes: Uint8Array): void {
+    // Dawn's writeBuffer segfaults on a view of a SharedArrayBuffer.
+    const plain = bytes.buffer instanceof ArrayBuffer ? bytes : new Uint8Array(bytes);
+    if (plain.length > 0 && !this.#failure)
+      this.#device.queue.writeBuffer(buffer, offset, plain.buffer, plain.byteOffset, plain.length);
+  }
+
+  compile(kernel: Kernel): Promise<Pipeline> {
+    const device = this.#device;
+    const { source, workgroups } = generateWgsl(kernel);
+    return this.#checked("compile_failed", `compiling ${kernel.name}`, async () => {
+      // An "auto" layout would drop the bindings that a kernel does not use.
+      const types = [
+        "uniform",
+        ...kernel.writable.map((writable) => (writable ? "storage" : "read-only-storage")),
+      ] as GPUBufferBindingType[];
+      const layout = device.createBindGroupLayout({
+        entries: types.map((type, binding) => ({ binding, visibility: COMPUTE_STAGE, buffer: { type } })),
+      });
+      const pipeline = await device.createComputePipelineAsync({
+        label: kernel.name,
+        layout: device.createPipelineLayout({ bindGroupLayouts: [layout] }),
+        compute: { module: device.createShaderModule({ label: kernel.name, code: source }) },
+      });
+      return { kernel, pipeline, layout, workgroups };
+    });
+  }
+
+  bind(pipeline: Pipeline, buffers: readonly BufferRange<GPUBuffer>[], dims: GPUBuffer): BoundPipeline {
+    const resources = [
+      { buffer: dims },
+      ...buffers.map(({ buffer, offset, bytes }) => ({ buffer, offset, size: bytes })),
+    ];
+    const entries = resources.map((resource, binding) => ({ binding, resource }));
+    return { ...pipeline, group: this.#device.createBindGroup({ layout: pipeline.layout, entries }) };
+  }
+
+  async submit(steps: readonly BoundPipeline[], dims: Int32Array, reads: readonly Read<GPUBuffer>[]): Promise<void> {
+    const staged = reads.map(({ source, staging, target }) => ({
+      source,
+      target,
+      ...(staging as BufferRange<GPUBuffer>),
+    }));
+    // A buffer can be mapped once at a time, so one range covers all its reads.
+    const ends = new Map<GPUBuffer, number>();
+    for (const { buffer, offset, source } of staged)
+      ends.set(buffer, Math.max(ends.get(buffer) ?? 0, offset + source.bytes));
+
+    await this.#checked("device_error", "running a step", () => {
+      const encoder = this.#device.createCommandEncoder();
+      this.#encode(encoder, steps, dims);
+      for (const { source, buffer, offset } of staged)
+        encoder.copyBufferToBuffer(source.buffer, source.offset, buffer, offset, source.bytes);
+      this.#device.queue.submit([encoder.finish()]);
+      const maps = [...ends].map(([buffer, end]) => buffer.mapAsync(MAP_READ, 0, end));
+      return Promise.all(maps.length > 0 ? maps : [this.#device.queue.onSubmittedWorkDone()]);
+    });
+    for (const [buffer, end] of ends) {
+      const mapped = new Uint8Array(buffer.getMappedRange(0, end));
+      for (const read of staged)
+        if (read.buffer === buffer) read.target.set(mapped.subarray(read.offset, read.offset + read.source.bytes));
+      buffer.unmap();
+    }
+  }
+
+  async dispose(): Promise<void> {
+    this.#device.destroy();
+    await this.#device.lost;
+  }
+
+  #encode(encoder: GPUCommandEncoder, steps: readonly BoundPipeline[], dims: Int32Array): void {
+    const pass = encoder.beginComputePass();
+    for (const { kernel, pipeline, group, workgroups } of steps) {
+      const count = workgroups(rowCount(kernel.rows, dims));
+      const layers = Math.ceil(count / this.#maxGroups);
+      pass.setPipeline(pipeline);
+      pass.setBindGroup(0, group);
+      pass.dispatchWorkgroups(Math.ceil(count / layers), layers);
+    }
+    pass.end();
+  }
+
+  /** Runs `work` inside error scopes. It must make its WebGPU calls before its first await. */
+  async #checked<T>(code: ErrorCode, doing: string, work: () => T | Promise<T>): Promise<T> {
+    if (this.#failure) throw this.#failure;
+    const device = this.#device;
+    const filters = ["validation", "out-of-memory", "internal"] as const;
+    for (const filter of filters) device.pushErrorScope(filter);
+    const result = (async () => work())();
+    const scopes = filters.map(() => device.popErrorScope());
+    const [outcome, ...errors] = await this.#host.awaitGpu(Promise.allSettled([result, ...scopes]));
+    const reported = errors.flatMap((scope) =>
+      scope.status === "fulfilled" && scope.value ? [scope.value.message] : [],
+    );
+    if (outcome.status === "fulfilled" && reported.length === 0 && !this.#failure) return outcome.value;
+
+    // When a device is lost, a pending map may reject before `lost` resolves.
+    if (reported.length === 0) await Promise.race([device.lost, new Promise((resolve) => setTimeout(resolve, 100))]);
+    const cause = outcome.status === "rejected" ? outcome.reason : undefined;
+    this.#failure ??= new PlanrunError(code, `the device failed while ${doing}: ${reported[0] ?? messageOf(cause)}`, {
+      cause,
+    });
+    throw this.#failure;
+  }
+}
+
+/** Opens a device with the limits that the profile states, so that what was planned for is what is enforced. */
+export async function openWebGpu(host: Host, profile: DeviceProfile, features: readonly string[]): Promise<Backend> {
+  const { adapters, advice } = await host.gpus();
+  const entry = adapters.find((adapter) => deviceName(adapter.profile) === deviceName(profile));
+  if (!entry)
+    throw new PlanrunError("device_unavailable", `this machine has no adapter ${deviceName(profile)}`, {
+      hint: advice,
+    });
+  const names = Object.keys(DEFAULT_LIMITS) as (keyof typeof DEFAULT_LIMITS)[];
+  try {
+    const adapter = await entry.requestAdapter();
+    const device = await adapter.requestDevice({
+      requiredLimits: Object.fromEntries(names.map((name) => [name, limitOf(profile, name)])),
+      requiredFeatures: features as GPUFeatureName[],
+    });
+    return new WebGpuBackend(host, device, profile);
+  } catch (cause) {
+    throw new PlanrunError("device_unavailable", `${deviceName(profile)} could not be opened: ${messageOf(cause)}`, {
+      cause,
+    });
+  }
+}

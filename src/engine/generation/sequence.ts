@@ -1,0 +1,84 @@
+import { DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
+import { invariant, PlanrunError } from "../../host/errors.js";
+import type { Phase } from "../../host/profile.js";
+import type { Variant } from "../../planner/program.js";
+import type { Executor } from "../executor.js";
+import type { GenerateOptions, Sampling } from "./settings.js";
+
+export interface Choice {
+  readonly token: number;
+  readonly logits?: Float32Array;
+}
+
+/** One sequence's place in a Program's state: the tokens that it holds, and the steps that add to them. */
+export class Sequence {
+  readonly #executor: Executor;
+  readonly #slot: number;
+  #tokens: number[] = [];
+  /** How many of the first tokens went through prefill. */
+  #prefilled = 0;
+
+  constructor(executor: Executor, slot: number) {
+    this.#executor = executor;
+    this.#slot = slot;
+  }
+
+  variant(phase: Phase): Variant {
+    const variant = this.#executor.program.variants.find((candidate) => candidate.phase === phase);
+    invariant(variant, `the Program has no ${phase} variant`);
+    return variant;
+  }
+
+  /**
+   * Forgets all but the start that `prompt` shares, and says how long that is. Its last token is always run again, for
+   * the logits. State is addressed by position, so nothing has to be erased on the device.
+   */
+  truncateFor(prompt: readonly number[], reuse: GenerateOptions["reuse"] = "prompt"): number {
+    const most = Math.min(prompt.length - 1, { none: 0, prompt: this.#prefilled, all: this.#tokens.length }[reuse]);
+    let kept = 0;
+    while (kept < most && this.#tokens[kept] === prompt[kept]) kept++;
+    this.#tokens.length = kept;
+    this.#prefilled = Math.min(this.#prefilled, kept);
+    return kept;
+  }
+
+  /** Appends tokens in one step. With `sampling`, it also chooses the token that follows them. */
+  async step(
+    phase: Phase,
+    tokens: readonly number[],
+    sampling?: Sampling,
+    withLogits = false,
+  ): Promise<Choice | undefined> {
+    const start = this.#tokens.length;
+    const last = tokens.length - 1;
+    const draw = sampling && {
+      ...sampling,
+      slot: this.#slot,
+      position: start + last,
+      topK: Math.min(sampling.topK, 2 ** 31 - 1),
+      seedLow: sampling.seed % 2 ** 32,
+      seedHigh: Math.floor(sampling.seed / 2 ** 32),
+    };
+    const { next_tokens, logits } = await this.#executor.run(this.variant(phase), {
+      dims: { rows: tokens.length, outputs: draw ? 1 : 0 },
+      inputs: {
+        tokens: Int32Array.from(tokens),
+        slots: new Int32Array(tokens.length).fill(this.#slot),
+        positions: Int32Array.from(tokens, (_, row) => start + row),
+        output_rows: Int32Array.from(draw ? [last] : []),
+        draws: Int32Array.from(draw ? DRAW_FIELDS.map((field) => draw[field]) : []),
+        settings: Float32Array.from(draw ? SETTING_FIELDS.map((field) => draw[field]) : []),
+      },
+      outputs: withLogits ? ["next_tokens", "logits"] : ["next_tokens"],
+    });
+    if (phase === "prefill" && this.#prefilled === start) this.#prefilled += tokens.length;
+    for (const token of tokens) this.#tokens.push(token);
+    if (!draw) return undefined;
+    if (next_tokens.data[0] < 0) {
+      throw new PlanrunError("device_error", `the logits at position ${draw.position} are NaN or infinite`, {
+        hint: "the checkpoint may be damaged",
+      });
+    }
+    return { token: next_tokens.data[0], logits: logits?.data as Float32Array | undefined };
+  }
+}

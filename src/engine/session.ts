@@ -1,0 +1,125 @@
+import { PlanrunError } from "../host/errors.js";
+import type { Host } from "../host/host.js";
+import type { DeviceSpec } from "../host/profile.js";
+import type { ChatMessage } from "../models/chat.js";
+import type { SessionCapabilities } from "../plan/capabilities.js";
+import { PlanError } from "../plan/diagnostic.js";
+import { internalsOf } from "../plan/execution-plan.js";
+import { type ModelChoice, NO_MODEL, resolveModel } from "../validate/stages.js";
+import { demandSuitableModel, reportOf, type ValidatedPlan } from "../validate/validated.js";
+import type { DeviceCounters } from "./device.js";
+import { generate } from "./generation/generate.js";
+import { type Prompt, Prompter, type Request } from "./generation/prompter.js";
+import { type Fallback, type Reply, startReply } from "./generation/reply.js";
+import { Sequence } from "./generation/sequence.js";
+import type { GenerateOptions } from "./generation/settings.js";
+import { type OpenOptions, type Placement, place } from "./placement.js";
+
+/** A loaded model. Calls run one at a time, in the order that they were made. */
+export interface Session {
+  /** Where it really runs. */
+  readonly device: DeviceSpec;
+  /** The devices before it in the plan's chain, and why each was passed over. */
+  readonly fallbacks: readonly Fallback[];
+  readonly contextTokens: number;
+  /** Continues a text, or a list of token ids. */
+  generate(prompt: Prompt, options?: GenerateOptions): Reply;
+  /** The assistant's next turn, through the chat template. */
+  chat(messages: readonly ChatMessage[], options?: GenerateOptions): Reply;
+  /** The length of the prompt that `chat` or `generate` would make of this. */
+  countTokens(input: string | readonly ChatMessage[]): number;
+  /** Ends the calls under way, and frees the device. */
+  dispose(): Promise<void>;
+}
+
+const CAPABILITIES: SessionCapabilities = {
+  persistent_cache: true,
+  output_observation: true,
+  activation_inspection: false,
+};
+
+export class ModelSession implements Session {
+  readonly prompter: Prompter;
+  readonly #placement: Placement;
+  readonly #sequence: Sequence;
+  #queue: Promise<unknown> = Promise.resolve();
+  #disposal: Promise<void> | undefined;
+
+  constructor(prompter: Prompter, placement: Placement) {
+    this.prompter = prompter;
+    this.#placement = placement;
+    this.#sequence = new Sequence(placement.executor, 0);
+  }
+
+  get device(): DeviceSpec {
+    return this.#placement.executor.program.device;
+  }
+
+  get fallbacks(): readonly Fallback[] {
+    return this.#placement.fallbacks;
+  }
+
+  get contextTokens(): number {
+    return this.prompter.contextTokens;
+  }
+
+  get counters(): Readonly<DeviceCounters> {
+    return { ...this.#placement.device.counters };
+  }
+
+  generate(prompt: Prompt, options: GenerateOptions = {}): Reply {
+    return this.#start({ prompt }, options);
+  }
+
+  chat(messages: readonly ChatMessage[], options: GenerateOptions = {}): Reply {
+    return this.#start({ messages }, options);
+  }
+
+  countTokens(input: string | readonly ChatMessage[]): number {
+    return this.prompter.countTokens(input);
+  }
+
+  dispose(): Promise<void> {
+    // A step in flight is waited for: Dawn can crash if its device goes while it runs.
+    this.#disposal ??= this.#queue.then(() => this.#placement.device.dispose());
+    return this.#disposal;
+  }
+
+  #start(request: Request, options: GenerateOptions): Reply {
+    const checkpoint = (): void => {
+      options.signal?.throwIfAborted();
+      if (this.#disposal) throw new PlanrunError("disposed", "the model has been disposed");
+    };
+    return startReply(async (sink) => {
+      checkpoint();
+      const job = { ...this.prompter.prepare(request, options), checkpoint };
+      const turn = this.#queue.then(() => generate(this.#placement.device, this.#sequence, job, sink));
+      this.#queue = turn.catch(() => {});
+      const { stats, ...result } = await turn;
+      return { ...result, device: this.device, fallbacks: this.fallbacks, stats };
+    }, options.signal);
+  }
+}
+
+export interface SessionOptions extends OpenOptions {
+  /** Sees the text side before any weight is read, so that a caller can have a bad request refused early. */
+  readonly beforeLoad?: (prompter: Prompter) => void;
+}
+
+export async function openModelSession(
+  host: Host,
+  validated: ValidatedPlan,
+  choice: ModelChoice | undefined,
+  options: SessionOptions,
+): Promise<ModelSession> {
+  const report = reportOf(validated);
+  const { plan } = validated;
+  const model = await resolveModel(host, plan, choice ?? report.model ?? true, options);
+  if (!model) throw new PlanError([internalsOf(plan).source.locate(NO_MODEL)]);
+  demandSuitableModel(plan, model.graph);
+  const missing = plan.validateSessionCapabilities(CAPABILITIES);
+  if (missing.length > 0) throw new PlanError(missing);
+  const prompter = await Prompter.create(host, plan, model);
+  options.beforeLoad?.(prompter);
+  return new ModelSession(prompter, await place(host, plan, model, options));
+}

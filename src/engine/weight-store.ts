@@ -1,0 +1,122 @@
+import { quantizeAffine } from "../graph/codec.js";
+import { isPacked, roundUp, sameFormat, storedArrays, storedBytes } from "../graph/format.js";
+import { type LazyParam, lazyArray, lazyTable, type ParamData } from "../graph/param.js";
+import { invariant, PlanrunError } from "../host/errors.js";
+import type { Host, TransferOptions } from "../host/host.js";
+import type { Piece, Program, Region, Slot } from "../planner/program.js";
+import type { BufferRange } from "./backends/backend.js";
+import type { Device } from "./device.js";
+import { RegionSet } from "./region-set.js";
+
+/** Bytes read at once. The host's share of a load is a small multiple of this, whatever the model's size. */
+const CHUNK_BYTES = 4 * 2 ** 20;
+
+export function isPersistent({ kind }: Region): boolean {
+  return kind === "weight" || kind === "table" || kind === "state";
+}
+
+/** Reads, converts and uploads pieces through two reused arrays. */
+class Uploader {
+  #read = new Uint8Array();
+  #converted = new Uint8Array();
+
+  /** Yields each run of a piece's rows as it is to be written: where within the piece, and the bytes. */
+  async *chunks(piece: Piece, source: LazyParam): AsyncGenerator<{ offset: number; bytes: Uint8Array }[]> {
+    const { format, columns, leaf } = piece;
+    const firstRow = "firstRow" in leaf ? (leaf.firstRow ?? 0) : 0;
+    const destinations = storedArrays(piece);
+    // Four rows of any array are whole words, which is what a device can write.
+    const step = roundUp(
+      Math.ceil(CHUNK_BYTES / Math.max(1, storedBytes({ format: source.format, rows: 1, columns }))),
+      4,
+    );
+    for (let start = 0; start < piece.rows; start += step) {
+      const rows = Math.min(step, piece.rows - start);
+      const stored = { format: source.format, rows, columns };
+      if (this.#read.length < storedBytes(stored)) this.#read = new Uint8Array(storedBytes(stored));
+      await source.read(firstRow + start, rows, this.#read);
+      const ready = sameFormat(source.format, format) ? this.#read : this.#convert(piece, stored);
+      yield storedArrays({ format, rows, columns }).map(({ offset, rowBytes }, index) => ({
+        offset: destinations[index].offset + start * rowBytes,
+        bytes: ready.subarray(offset, offset + roundUp(rows * rowBytes, 4)),
+      }));
+    }
+  }
+
+  #convert({ format, leaf }: Piece, stored: Omit<Piece, "leaf" | "offset">): Uint8Array {
+    invariant(isPacked(format) && !isPacked(stored.format), `${leaf.name} cannot be converted to the planned format`);
+    const bytes = storedBytes({ ...stored, format });
+    if (this.#converted.length < bytes) this.#converted = new Uint8Array(bytes);
+    if (quantizeAffine(stored, this.#read, format, this.#converted)) return this.#converted;
+    throw new PlanrunError(
+      "model_corrupt",
+      `the tensor "${leaf.name}" cannot be quantized: it has a value that is NaN, infinite or beyond 65504`,
+    );
+  }
+}
+
+/** A device's one copy of a template's weights, tables and state. Every variant of the template binds these. */
+export class WeightStore {
+  readonly regions: RegionSet;
+  readonly #host: Host;
+  readonly #device: Device;
+  readonly #slots: readonly Slot[];
+
+  private constructor(host: Host, device: Device, slots: readonly Slot[], regions: RegionSet) {
+    this.#host = host;
+    this.#device = device;
+    this.#slots = slots;
+    this.regions = regions;
+  }
+
+  static async allocate(
+    host: Host,
+    device: Device,
+    { regions, slots }: Pick<Program, "regions" | "slots">,
+  ): Promise<WeightStore> {
+    return new WeightStore(host, device, slots, await RegionSet.allocate(device, regions.filter(isPersistent)));
+  }
+
+  slot(index: number): BufferRange<unknown> {
+    return this.regions.resolve(this.#slots[index]);
+  }
+
+  /** Computes the tables, and streams in every param. */
+  async load(params: ReadonlyMap<string, ParamData>, { signal, onProgress }: TransferOptions = {}): Promise<void> {
+    const work = this.#slots.flatMap((slot) =>
+      slot.pieces.filter(({ leaf }) => leaf.kind !== "state").map((piece) => ({ slot, piece })),
+    );
+    const total = work.reduce((sum, { piece }) => sum + storedBytes(piece), 0);
+    const uploader = new Uploader();
+    let [loaded, unflushed] = [0, 0];
+    for (const { slot, piece } of work) {
+      for await (const writes of uploader.chunks(piece, sourceOf(piece, params))) {
+        signal?.throwIfAborted();
+        for (const { offset, bytes } of writes) {
+          this.regions.write({ ...slot, offset: slot.offset + piece.offset + offset }, bytes);
+          unflushed += bytes.length;
+        }
+        // A driver keeps its own copy of each write until the queue has drained.
+        if (unflushed >= 2 * CHUNK_BYTES) {
+          await this.#device.flush();
+          await this.#host.yieldToEventLoop();
+          unflushed = 0;
+        }
+      }
+      loaded += storedBytes(piece);
+      onProgress?.({ stage: "load", loaded, total });
+    }
+    await this.#device.flush();
+  }
+
+  dispose(): void {
+    this.regions.dispose();
+  }
+}
+
+function sourceOf({ leaf, format, rows, columns }: Piece, params: ReadonlyMap<string, ParamData>): LazyParam {
+  if (leaf.kind === "table") return lazyTable(leaf.recipe, [rows, columns]);
+  const data = params.get(leaf.name);
+  if (!data) throw new PlanrunError("input_invalid", `the param "${leaf.name}" has not been set`);
+  return "read" in data ? data : lazyArray(data, [rows, columns], isPacked(format) ? "f32" : format);
+}

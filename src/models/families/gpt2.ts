@@ -1,0 +1,90 @@
+import { z } from "zod/v3";
+import type { Block, Norm, Projection } from "../../graph/blocks.js";
+import { parseWith } from "../json.js";
+import type { Extent, View } from "../weights.js";
+import { activation, type Family, optionalSize, size } from "./family.js";
+
+const configSchema = z
+  .object({
+    vocab_size: size(50257),
+    n_positions: size(1024),
+    n_embd: size(768),
+    n_layer: size(12),
+    n_head: size(12),
+    n_inner: optionalSize,
+    activation_function: activation("gelu_new"),
+    layer_norm_epsilon: z.number().min(0).max(1).default(1e-5),
+    scale_attn_weights: z.boolean().default(true),
+    scale_attn_by_inverse_layer_idx: z.boolean().default(false),
+    tie_word_embeddings: z.boolean().default(true),
+  })
+  .refine((config) => config.n_embd % config.n_head === 0, { path: ["n_head"], message: "must divide n_embd" });
+
+export const gpt2: Family = {
+  modelType: "gpt2",
+  architectures: ["GPT2LMHeadModel", "GPT2DoubleHeadsModel", "GPT2Model"],
+  configure(json) {
+    const {
+      hidden_size: n_embd,
+      num_hidden_layers: n_layer,
+      num_attention_heads: n_head,
+      max_position_embeddings: n_positions,
+    } = json;
+    const config = parseWith(configSchema, { n_embd, n_layer, n_head, n_positions, ...json }, "config.json");
+    const headSize = config.n_embd / config.n_head;
+    const hidden: Extent = ["hidden", config.n_embd];
+    const queries: Extent = ["heads", config.n_embd];
+    const keys: Extent = ["kv_heads", config.n_embd];
+    const mlp: Extent = ["mlp", config.n_inner ?? 4 * config.n_embd];
+    const vocabulary: Extent = ["vocabulary", config.vocab_size];
+
+    return (weights) => {
+      const root = weights.prefixInUse("transformer.");
+      const norm = (name: string): Norm => ({
+        kind: "layer_norm",
+        epsilon: config.layer_norm_epsilon,
+        weight: weights.take(`${name}.weight`, [hidden]),
+        bias: weights.take(`${name}.bias`, [hidden]),
+      });
+      const conv1d = (name: string, outputs: Extent, inputs: Extent, part?: View["part"]): Projection =>
+        weights.projection(name, outputs, inputs, true, { transposed: true, part });
+      const [tokens, head] = weights.embeddingAndHead(
+        `${root}wte.weight`,
+        "lm_head.weight",
+        [vocabulary, hidden],
+        config.tie_word_embeddings,
+      );
+      const positions = weights.take(`${root}wpe.weight`, [["positions", config.n_positions], hidden]);
+      const blocks: Block[] = [{ kind: "embedding", name: "embedding", tokens, positions }];
+      for (let layer = 0; layer < config.n_layer; layer++) {
+        const at = `${root}h.${layer}`;
+        blocks.push({
+          kind: "attention",
+          name: `layers.${layer}.attention`,
+          layer,
+          norm: norm(`${at}.ln_1`),
+          query: conv1d(`${at}.attn.c_attn`, queries, hidden, [0, 3]),
+          key: conv1d(`${at}.attn.c_attn`, keys, hidden, [1, 3]),
+          value: conv1d(`${at}.attn.c_attn`, keys, hidden, [2, 3]),
+          output: conv1d(`${at}.attn.c_proj`, hidden, queries),
+          heads: config.n_head,
+          scale:
+            (config.scale_attn_weights ? headSize ** -0.5 : 1) /
+            (config.scale_attn_by_inverse_layer_idx ? layer + 1 : 1),
+          state: { kind: "kv", heads: config.n_head, headSize },
+        });
+        blocks.push({
+          kind: "mlp",
+          name: `layers.${layer}.mlp`,
+          layer,
+          norm: norm(`${at}.ln_2`),
+          activation: config.activation_function,
+          up: conv1d(`${at}.mlp.c_fc`, mlp, hidden),
+          down: conv1d(`${at}.mlp.c_proj`, hidden, mlp),
+        });
+      }
+      blocks.push({ kind: "head", name: "head", norm: norm(`${root}ln_f`), projection: { weight: head } });
+      return { stage: "hir", blocks, vocabularySize: config.vocab_size, contextTokens: config.n_positions };
+    };
+  },
+};

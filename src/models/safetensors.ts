@@ -1,0 +1,89 @@
+import { elementCount, formatShape } from "../graph/dim.js";
+import type { DenseFormat } from "../graph/format.js";
+import { PlanrunError } from "../host/errors.js";
+import type { ByteSource } from "../host/host.js";
+import { isRecord, quote } from "../host/text.js";
+import { parseJsonObject, refuseLfsPointer } from "./json.js";
+
+/** A tensor's place in a checkpoint file. */
+export interface StoredTensor {
+  /** The file's own name for the type. */
+  readonly dtype: string;
+  /** Absent for a type that planrun does not read. */
+  readonly format?: DenseFormat;
+  readonly shape: readonly number[];
+  readonly source: ByteSource;
+  readonly offset: number;
+}
+
+const FORMATS = new Map<string, [DenseFormat, number]>([
+  ["F32", ["f32", 4]],
+  ["F16", ["f16", 2]],
+  ["BF16", ["bf16", 2]],
+]);
+
+/** The format's own limit. */
+const MAX_HEADER_BYTES = 100_000_000;
+/** Most headers end within this, so that one request gets them. */
+const FIRST_READ_BYTES = 2 ** 17;
+
+function isCounts(value: unknown): value is number[] {
+  return Array.isArray(value) && value.every((item) => Number.isSafeInteger(item) && item >= 0);
+}
+
+/** Reads a header: a little-endian u64 length, then that much JSON. The tensors' bytes follow it. */
+export async function readSafetensorsHeader(source: ByteSource): Promise<Map<string, StoredTensor>> {
+  const corrupt = (reason: string): PlanrunError =>
+    new PlanrunError("model_corrupt", `${source.name} ${reason}`, { hint: "download or copy the file again" });
+  let head = new Uint8Array(Math.min(source.size, FIRST_READ_BYTES));
+  await source.read(0, head);
+  refuseLfsPointer(source.name, head);
+  if (head.length < 10) throw corrupt(`is cut short: it has only ${head.length} bytes`);
+  const length = Number(new DataView(head.buffer).getBigUint64(0, true));
+  if (length > MAX_HEADER_BYTES) throw corrupt("is not a safetensors file: its header length is out of range");
+  const dataStart = 8 + length;
+  if (dataStart > source.size)
+    throw corrupt(`is cut short: its header needs ${dataStart} bytes, and the file has ${source.size}`);
+  if (dataStart > head.length) {
+    head = new Uint8Array(dataStart);
+    await source.read(0, head);
+  }
+
+  const tensors = new Map<string, StoredTensor>();
+  const spans: { name: string; start: number; end: number }[] = [];
+  for (const [name, entry] of Object.entries(
+    parseJsonObject(`the header of ${source.name}`, head.subarray(8, dataStart)),
+  )) {
+    if (name === "__metadata__") continue;
+    const { dtype, shape, data_offsets: offsets } = isRecord(entry) ? entry : ({} as Record<string, unknown>);
+    if (
+      typeof dtype !== "string" ||
+      !isCounts(shape) ||
+      !isCounts(offsets) ||
+      offsets.length !== 2 ||
+      offsets[0] > offsets[1]
+    ) {
+      throw corrupt(`has a malformed entry for the tensor ${quote(name)}`);
+    }
+    const [start, end] = offsets;
+    const [format, width] = FORMATS.get(dtype) ?? [];
+    if (width !== undefined && elementCount(shape) * width !== end - start) {
+      throw corrupt(
+        `gives the tensor ${quote(name)} ${end - start} bytes, which is not ${dtype} of shape ${formatShape(shape)}`,
+      );
+    }
+    if (end > start) spans.push({ name, start, end });
+    tensors.set(name, { dtype, format, shape, source, offset: dataStart + start });
+  }
+  spans.sort((a, b) => a.start - b.start);
+  for (const [index, { name, start, end }] of spans.entries()) {
+    if (dataStart + end > source.size) {
+      throw corrupt(
+        `is cut short: the tensor ${quote(name)} ends at byte ${dataStart + end}, and the file has ${source.size}`,
+      );
+    }
+    if (index > 0 && start < spans[index - 1].end)
+      throw corrupt(`has overlapping tensors ${quote(spans[index - 1].name)} and ${quote(name)}`);
+  }
+  return tensors;
+}

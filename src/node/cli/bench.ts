@@ -1,0 +1,75 @@
+import type { Prompter } from "../../engine/generation/prompter.js";
+import type { GenerationStats } from "../../engine/generation/reply.js";
+import { PlanrunError } from "../../host/errors.js";
+import { deviceName } from "../../host/profile.js";
+import { formatBytes } from "../../host/text.js";
+import { printJson } from "./terminal.js";
+import { type ModelFlags, withSession } from "./with-session.js";
+
+interface BenchFlags extends ModelFlags {
+  readonly promptTokens: number;
+  readonly maxTokens: number;
+  readonly runs: number;
+  readonly json?: boolean;
+}
+
+/** Token ids spread over the vocabulary, so that no tokenizer is needed. */
+export function benchPrompt(length: number, vocabularySize: number): number[] {
+  return Array.from({ length }, (_, index) => (index * 7919 + 1) % vocabularySize);
+}
+
+export function median(values: readonly number[]): number {
+  const sorted = values.toSorted((a, b) => a - b);
+  return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
+}
+
+export async function benchCommand(
+  plan: string,
+  { model, promptTokens, maxTokens, runs, json }: BenchFlags,
+): Promise<void> {
+  const beforeLoad = ({ contextTokens }: Prompter): void => {
+    if (promptTokens + maxTokens <= contextTokens) return;
+    const message = `${promptTokens} prompt tokens and ${maxTokens} new ones do not fit the context of ${contextTokens}`;
+    throw new PlanrunError("context_exceeded", message, { hint: "lower --prompt-tokens or --max-tokens" });
+  };
+  await withSession(plan, { model, beforeLoad }, async (session, signal) => {
+    const prompt = benchPrompt(promptTokens, session.prompter.vocabularySize);
+    const options = {
+      maxTokens,
+      temperature: 0,
+      repetitionPenalty: 1,
+      stop: [],
+      ignoreEos: true,
+      reuse: "none",
+      signal,
+    } as const;
+    const timed: GenerationStats[] = [];
+    const { tokens } = await session.generate(prompt, options).result;
+    while (timed.length < runs) timed.push((await session.generate(prompt, options).result).stats);
+
+    const rates = {
+      prefill: timed.map((run) => run.prefill_tokens_per_second),
+      decode: timed.map((run) => run.decode_tokens_per_second),
+    };
+    const stats = {
+      ...timed[0],
+      prefill_tokens_per_second: median(rates.prefill),
+      decode_tokens_per_second: median(rates.decode),
+    };
+    const { device, fallbacks } = session;
+    const software = device.device.startsWith("software:");
+    if (json) return printJson({ device, software_adapter: software, fallbacks, stats, runs: rates, tokens });
+    const summary = (values: number[]): string =>
+      `${median(values).toFixed(1)} tokens/s (${Math.min(...values).toFixed(1)} to ${Math.max(...values).toFixed(1)})`;
+    console.log(
+      `device      ${deviceName(device)}${software ? " (a software adapter: these figures say nothing about a GPU)" : ""}`,
+    );
+    console.log(`prefill     ${summary(rates.prefill)}, ${promptTokens} tokens`);
+    console.log(
+      `decode      ${summary(rates.decode)}, ${maxTokens} tokens, ${stats.dispatches_per_token} dispatches each`,
+    );
+    console.log(
+      `memory      ${formatBytes(stats.device_peak_bytes)} on the device, ${formatBytes(stats.device_weight_peak_bytes)} of it weights`,
+    );
+  });
+}

@@ -1,0 +1,88 @@
+import { createInterface } from "node:readline";
+import type { ModelSession } from "../../engine/session.js";
+import { isRefusal } from "../../host/errors.js";
+import type { ChatMessage } from "../../models/chat.js";
+import { EXIT, Interrupted, paint, printModelText } from "./terminal.js";
+import { checkedFlags, type ModelFlags, type SamplingFlags, withSession } from "./with-session.js";
+
+interface ChatFlags extends ModelFlags, SamplingFlags {
+  readonly system?: string;
+}
+
+function tell(message: string): void {
+  console.error(paint(process.stderr, "dim", message));
+}
+
+/** Streams one answer. If the user interrupts it, what was said so far is the answer. */
+async function answer(
+  session: ModelSession,
+  messages: readonly ChatMessage[],
+  flags: SamplingFlags,
+  signal: AbortSignal,
+): Promise<string> {
+  const reply = session.chat(messages, { ...flags, reuse: "all", signal });
+  let content = "";
+  try {
+    for await (const { text } of reply) {
+      printModelText(text);
+      content += text;
+    }
+  } catch (error) {
+    if (!(error instanceof Interrupted)) throw error;
+  }
+  process.stdout.write("\n");
+  return content;
+}
+
+export async function chatCommand(plan: string, { model, system, ...flags }: ChatFlags): Promise<void> {
+  const sampling = checkedFlags(flags);
+  await withSession(plan, { model, beforeLoad: (prompter) => prompter.chatFormat() }, async (session, quit) => {
+    const interactive = process.stdin.isTTY === true;
+    const lines = createInterface({
+      input: process.stdin,
+      output: interactive ? process.stderr : undefined,
+      prompt: "> ",
+      signal: quit,
+    });
+    const opening = system === undefined ? [] : [{ role: "system", content: system }];
+    let messages: ChatMessage[] = opening;
+    let turn: AbortController | undefined;
+    let open = true;
+    lines.on("SIGINT", () => (turn ? turn.abort(new Interrupted()) : lines.close()));
+    lines.on("close", () => {
+      open = false;
+    });
+    if (interactive) tell("/clear starts afresh, Ctrl-C stops an answer, and /exit or Ctrl-D leaves.");
+
+    lines.prompt();
+    try {
+      for await (const line of lines) {
+        const content = line.trim();
+        if (content === "/exit" || quit.aborted || !process.stdout.writable) break;
+        if (content === "/clear") messages = opening;
+        else if (content !== "") {
+          const asked = [...messages, { role: "user", content }];
+          turn = new AbortController();
+          try {
+            messages = [
+              ...asked,
+              {
+                role: "assistant",
+                content: await answer(session, asked, sampling, AbortSignal.any([turn.signal, quit])),
+              },
+            ];
+          } catch (error) {
+            if (!isRefusal(error)) throw error;
+            tell(`${error.message}. That turn was left out; /clear starts afresh.`);
+            if (!interactive) process.exitCode = EXIT.refused;
+          }
+          turn = undefined;
+        }
+        if (open) lines.prompt();
+      }
+    } finally {
+      lines.close();
+    }
+    quit.throwIfAborted();
+  });
+}

@@ -1,0 +1,44 @@
+import type { Request } from "../../engine/generation/prompter.js";
+import { printJson, printModelText, UsageError } from "./terminal.js";
+import { checkedFlags, type ModelFlags, type SamplingFlags, withSession } from "./with-session.js";
+
+interface GenerateFlags extends ModelFlags, SamplingFlags {
+  readonly prompt?: string;
+  readonly chat?: string;
+  readonly tokens?: number[];
+  readonly json?: boolean;
+  readonly logits?: boolean;
+}
+
+export async function generateCommand(
+  plan: string,
+  { model, prompt, chat, tokens, json, logits, ...flags }: GenerateFlags,
+): Promise<void> {
+  const input = prompt ?? tokens;
+  if (input === undefined && chat === undefined) throw new UsageError("give one of --prompt, --chat and --tokens");
+  const request: Request =
+    input === undefined ? { messages: [{ role: "user", content: chat as string }] } : { prompt: input };
+  const sampling = checkedFlags(flags);
+
+  await withSession(
+    plan,
+    { model, beforeLoad: (prompter) => prompter.prepare(request, sampling) },
+    async (session, signal) => {
+      const options = { ...sampling, logits, signal };
+      const reply =
+        "messages" in request ? session.chat(request.messages, options) : session.generate(request.prompt, options);
+      if (json || logits) return printJson(await reply.result);
+      let written = 0;
+      try {
+        for await (const { token, text } of reply) {
+          if (!process.stdout.writable) return;
+          // With no tokenizer there is no text, so the ids are printed, as --tokens takes them.
+          printModelText(session.prompter.hasTokenizer ? text : `${written > 0 ? "," : ""}${token}`);
+          written++;
+        }
+      } finally {
+        if (written > 0 && process.stdout.writable) process.stdout.write("\n");
+      }
+    },
+  );
+}

@@ -1,0 +1,129 @@
+#!/usr/bin/env node
+import { createRequire } from "node:module";
+import { Command, CommanderError, InvalidArgumentError, Option } from "commander";
+import { isRefusal, messageOf, PlanrunError } from "../../host/errors.js";
+import { errorCodeOf } from "../files.js";
+import { EXIT, Interrupted, paint, UsageError } from "./terminal.js";
+
+function number(text: string): number {
+  if (text.trim() === "" || !Number.isFinite(Number(text))) throw new InvalidArgumentError("It must be a number.");
+  return Number(text);
+}
+
+function count(text: string): number {
+  if (!/^[1-9]\d{0,8}$/.test(text)) throw new InvalidArgumentError("It must be a whole number above 0.");
+  return Number(text);
+}
+
+function tokenList(text: string): number[] {
+  const items = text
+    .replace(/^\s*\[|\]\s*$/g, "")
+    .split(/[\s,]+/)
+    .filter(Boolean);
+  if (!items.every((item) => /^-?\d+$/.test(item)))
+    throw new InvalidArgumentError("It must be whole numbers with commas between.");
+  return items.map(Number);
+}
+
+function modelCommand(program: Command, name: string, description: string): Command {
+  return program
+    .command(name)
+    .description(description)
+    .argument("<plan>", "a YAML or JSON plan")
+    .option("--model <model>", "a folder, a file or a hub id, in place of the plan's");
+}
+
+function withSampling(command: Command): Command {
+  return command
+    .option("--max-tokens <count>", "the most new tokens", count)
+    .option("--temperature <number>", "0 is greedy", number)
+    .option("--top-k <count>", "sample among this many best tokens", number)
+    .option("--top-p <share>", "sample among the best tokens that hold this much probability", number)
+    .option("--min-p <share>", "drop tokens less likely than this share of the best", number)
+    .option("--repetition-penalty <number>", "above 1, discourages tokens seen so far", number)
+    .option("--stop <text>", "end at this text; may be repeated", (text: string, earlier: string[] = []) => [
+      ...earlier,
+      text,
+    ])
+    .option("--seed <integer>", "fixes the random draws", number)
+    .option("--ignore-eos", "go on past the model's end tokens");
+}
+
+/** Each command's module is loaded when it runs, so that `validate` does not pay for the engine. */
+function buildProgram(): Command {
+  const program = new Command("planrun")
+    .description("Run language models on WebGPU from a plan.")
+    .version(createRequire(import.meta.url)("../../../package.json").version)
+    .option("--debug", "show stack traces and the GPU driver's own messages")
+    .configureHelp({ showGlobalOptions: true })
+    .exitOverride()
+    .hook("preAction", () => {
+      if (program.opts().debug) process.env.PLANRUN_DRIVER_LOG = "1";
+    });
+
+  withSampling(modelCommand(program, "generate", "stream a completion"))
+    .addOption(new Option("--prompt <text>", "text to continue").conflicts(["chat", "tokens"]))
+    .addOption(new Option("--chat <text>", "one user turn, through the chat template").conflicts("tokens"))
+    .option("--tokens <ids>", "token ids to continue, such as 1,2,3; needs no tokenizer", tokenList)
+    .option("--json", "print one JSON document")
+    .option("--logits", "add the logits that chose the first new token; implies --json")
+    .action(async (plan, flags) => (await import("./generate.js")).generateCommand(plan, flags));
+
+  withSampling(modelCommand(program, "chat", "talk with a model, which keeps its cache between turns"))
+    .option("--system <text>", "a system message")
+    .action(async (plan, flags) => (await import("./chat.js")).chatCommand(plan, flags));
+
+  modelCommand(program, "bench", "measure prefill and decode speed")
+    .option("--prompt-tokens <count>", "the length of the prompt", count, 128)
+    .option("--max-tokens <count>", "the tokens to generate", count, 32)
+    .option("--runs <count>", "timed runs, after one to warm up", count, 3)
+    .option("--json", "print one JSON document")
+    .action(async (plan, flags) => (await import("./bench.js")).benchCommand(plan, flags));
+
+  program
+    .command("validate")
+    .description("check plans; by default their structure alone, offline")
+    .argument("<path...>", "plan files")
+    .option("--profile <profile>", 'add the device stage, against a profile file or "local"')
+    .addOption(new Option("--model <model>", "add the model stage, with this model").conflicts("withModel"))
+    .option("--with-model", "add the model stage, with each plan's own model")
+    .option("--strict", "fail on warnings too")
+    .addOption(new Option("--format <format>", "how to report").choices(["text", "json"]).default("text"))
+    .action(async (paths, flags) => (await import("./validate.js")).validateCommand(paths, flags));
+
+  program
+    .command("devices")
+    .description("list this machine's devices")
+    .option("--json", "print the machine's profile")
+    .option("--save-profile <file>", "write the profile, for validating plans elsewhere")
+    .action(async (flags) => (await import("./devices.js")).devicesCommand(flags));
+  return program;
+}
+
+function report(error: unknown, debug: boolean): number {
+  if (error instanceof CommanderError) return error.exitCode === 0 ? EXIT.done : EXIT.usage;
+  if (error instanceof Interrupted) return EXIT.interrupted;
+  const code = error instanceof PlanrunError ? error.code : undefined;
+  // A refused plan's message is its diagnostics, which have their own prefix.
+  const prefix =
+    error instanceof Error && "diagnostics" in error
+      ? ""
+      : `${paint(process.stderr, "red", code ? `error[${code}]` : "error")}: `;
+  console.error(prefix + messageOf(error));
+  if (error instanceof PlanrunError && error.hint) console.error(`  hint: ${error.hint}`);
+  if (debug) console.error(error);
+  return error instanceof UsageError ? EXIT.usage : isRefusal(error) ? EXIT.refused : EXIT.failed;
+}
+
+// A reader that leaves early, such as `head`, is no fault. Commands that stream stop when they see it.
+process.stdout.on("error", (error) => {
+  if (errorCodeOf(error) !== "EPIPE") process.exitCode = report(error, false);
+});
+
+const program = buildProgram();
+try {
+  await program.parseAsync();
+} catch (error) {
+  // Not process.exit(), which can crash Dawn and can cut piped output short.
+  process.exitCode = report(error, program.opts().debug === true);
+}

@@ -1,0 +1,56 @@
+import type { Progress } from "../../host/host.js";
+import { formatBytes } from "../../host/text.js";
+
+export const EXIT = { done: 0, refused: 1, usage: 2, failed: 3, interrupted: 130 } as const;
+
+export class UsageError extends Error {}
+
+export class Interrupted extends Error {}
+
+const COLOURS = { red: 31, green: 32, yellow: 33, dim: 2 };
+
+export function paint(stream: NodeJS.WriteStream, colour: keyof typeof COLOURS, text: string): string {
+  return stream.isTTY && !process.env.NO_COLOR ? `\x1b[${COLOURS[colour]}m${text}\x1b[0m` : text;
+}
+
+export function printJson(value: unknown): void {
+  process.stdout.write(`${JSON.stringify(value)}\n`);
+}
+
+/** A model's text stays text: on a terminal, its control characters would be commands. */
+export function printModelText(text: string): void {
+  process.stdout.write(process.stdout.isTTY ? text.replace(/[^\P{Cc}\n\t]/gu, "") : text);
+}
+
+const REDRAW_MILLISECONDS = 80;
+const BAR_WIDTH = 24;
+
+/** Notices and progress, on stderr. A terminal gets a bar; a log gets one line for each download. */
+export class StatusLine {
+  #drawnAt: number | undefined;
+  #announced: string | undefined;
+
+  notice(message: string): void {
+    this.clear();
+    console.error(paint(process.stderr, "dim", message));
+  }
+
+  progress({ stage, file, loaded, total }: Progress): void {
+    const label = stage === "download" ? `downloading ${file}` : "loading weights";
+    if (!process.stderr.isTTY) {
+      if (stage === "download" && this.#announced !== file) console.error(`${label} (${formatBytes(total)})`);
+      this.#announced = file;
+      return;
+    }
+    if (this.#drawnAt !== undefined && performance.now() - this.#drawnAt < REDRAW_MILLISECONDS) return;
+    const bar = "=".repeat(Math.round((BAR_WIDTH * loaded) / total)).padEnd(BAR_WIDTH);
+    const line = `[${bar}] ${formatBytes(loaded)} of ${formatBytes(total)}, ${label}`;
+    process.stderr.write(`\r\x1b[K${line.slice(0, (process.stderr.columns || 80) - 1)}`);
+    this.#drawnAt = performance.now();
+  }
+
+  clear(): void {
+    if (this.#drawnAt !== undefined) process.stderr.write("\r\x1b[K");
+    this.#drawnAt = undefined;
+  }
+}

@@ -1,0 +1,56 @@
+import { checkOptions, type GenerateOptions } from "../../engine/generation/settings.js";
+import { load } from "../../engine/load.js";
+import type { ModelSession, SessionOptions } from "../../engine/session.js";
+import { messageOf } from "../../host/errors.js";
+import { deviceName } from "../../host/profile.js";
+import { nodeHost } from "../host.js";
+import { Interrupted, StatusLine, UsageError } from "./terminal.js";
+
+export interface ModelFlags {
+  readonly model?: string;
+}
+
+export type SamplingFlags = Pick<
+  GenerateOptions,
+  "maxTokens" | "temperature" | "topK" | "topP" | "minP" | "repetitionPenalty" | "stop" | "seed" | "ignoreEos"
+>;
+
+/** A flag whose value is out of range is wrong usage, and is found before any model is loaded. */
+export function checkedFlags(flags: SamplingFlags): SamplingFlags {
+  try {
+    checkOptions(flags);
+  } catch (error) {
+    throw new UsageError(messageOf(error).replace(/\b[a-z_]+(?= must)/g, (key) => `--${key.replaceAll("_", "-")}`));
+  }
+  return flags;
+}
+
+/** Loads a plan's model for the length of a command. An interrupt aborts `signal`, and the device is freed either way. */
+export async function withSession(
+  plan: string,
+  options: ModelFlags & Pick<SessionOptions, "beforeLoad">,
+  use: (session: ModelSession, signal: AbortSignal) => Promise<void>,
+): Promise<void> {
+  const status = new StatusLine();
+  const controller = new AbortController();
+  const interrupt = (): void => controller.abort(new Interrupted());
+  // `once`, so that a second interrupt ends the process outright.
+  process.once("SIGINT", interrupt);
+  let session: ModelSession | undefined;
+  try {
+    session = await load(nodeHost, plan, {
+      ...options,
+      signal: controller.signal,
+      onProgress: (progress) => status.progress(progress),
+      onNotice: (message) => status.notice(message),
+      onFallback: (fallback) => status.notice(`falling back from ${deviceName(fallback)}: ${fallback.reason}`),
+    });
+    status.clear();
+    if (session.fallbacks.length > 0) status.notice(`running on ${deviceName(session.device)}`);
+    await use(session, controller.signal);
+  } finally {
+    status.clear();
+    await session?.dispose();
+    process.off("SIGINT", interrupt);
+  }
+}

@@ -1,0 +1,108 @@
+import { setImmediate as nextTurn } from "node:timers/promises";
+import { fileURLToPath } from "node:url";
+import { messageOf } from "../host/errors.js";
+import type { GpuAdapterEntry, GpuInventory } from "../host/host.js";
+import type { DeviceProfile } from "../host/profile.js";
+import { prepareVulkan } from "./vulkan.js";
+
+/** The process crashes if an instance is collected while one of its devices lives, so all are held here. */
+const instances: GPU[] = [];
+
+const INSTALL_SCRIPT = fileURLToPath(new URL("../../scripts/install-drivers.sh", import.meta.url));
+
+const ADVICE =
+  process.platform === "linux"
+    ? `For a GPU, install its Vulkan driver. With no GPU, run \`bash ${INSTALL_SCRIPT}\` and use webgpu/software:0`
+    : "Install or update the GPU's driver";
+
+function profileOf({ info, features, limits }: GPUAdapter, device: string): DeviceProfile {
+  const numbers: Record<string, number> = {};
+  // The limits are accessors on the prototype, which Object.entries does not see.
+  for (const name in limits) {
+    const value = limits[name as keyof GPUSupportedLimits];
+    if (typeof value === "number") numbers[name] = Math.min(value, Number.MAX_SAFE_INTEGER);
+  }
+  const description = `${info.vendor} ${info.device}, ${info.description}`;
+  return {
+    backend: "webgpu",
+    device,
+    description,
+    capabilities: { exact_completion: true },
+    features: [...features].sort(),
+    limits: numbers,
+  };
+}
+
+async function discover(): Promise<GpuInventory> {
+  const quietly = await prepareVulkan();
+  let create: (options: string[]) => GPU;
+  try {
+    ({ create } = await import("webgpu"));
+  } catch (error) {
+    return { adapters: [], advice: `The webgpu package did not load: ${messageOf(error)}` };
+  }
+  const requester = (name: string): (() => Promise<GPUAdapter | null>) => {
+    const instance = quietly(() => create([`adapter=${name}`]));
+    instances.push(instance);
+    return async () => quietly(() => instance.requestAdapter({ powerPreference: "high-performance" }));
+  };
+  // Dawn has no call that lists adapters, but the error for a name that none has does.
+  const listing = await requester("?")().then(() => "", messageOf);
+  const names = new Set(
+    [...listing.matchAll(/backend: '(?:vulkan|metal|d3d12)', name: '(.*)'/g)].map(([, name]) => name),
+  );
+
+  const adapters: GpuAdapterEntry[] = [];
+  const counts = { gpu: 0, software: 0 };
+  const isSlow = (name: string): number => Number(name.includes("SwiftShader"));
+  for (const name of [...names].sort((a, b) => isSlow(a) - isSlow(b))) {
+    const request = requester(name);
+    let unused = await request().catch(() => null);
+    if (!unused) continue;
+    const kind = unused.info.isFallbackAdapter || /llvmpipe|SwiftShader|Basic Render/.test(name) ? "software" : "gpu";
+    adapters.push({
+      profile: profileOf(unused, `${kind}:${counts[kind]++}`),
+      async requestAdapter() {
+        const first = unused;
+        unused = null;
+        const adapter = first ?? (await request());
+        if (!adapter) throw new Error(`the adapter ${name} has gone`);
+        return adapter;
+      },
+    });
+  }
+  const listed = process.env.VK_DRIVER_FILES
+    ? ". VK_DRIVER_FILES is set, so only the drivers that it lists are used"
+    : "";
+  return { adapters, advice: ADVICE + listed };
+}
+
+let inventory: Promise<GpuInventory> | undefined;
+
+export function gpus(): Promise<GpuInventory> {
+  inventory ??= discover();
+  return inventory;
+}
+
+const sleeper = new Int32Array(new SharedArrayBuffer(4));
+/** In milliseconds. A wait shorter than this is spun through, for the sake of latency on hardware. */
+const SPIN = 2;
+const LONGEST_NAP = 2;
+
+/**
+ * Dawn polls on every turn of the event loop, which takes a core from a software adapter. So a long wait naps between
+ * turns, for a small share of the time waited so far.
+ */
+export async function awaitGpu<T>(work: Promise<T>): Promise<T> {
+  let settled = false;
+  const stop = (): void => {
+    settled = true;
+  };
+  work.then(stop, stop);
+  const started = performance.now();
+  for (await nextTurn(); !settled; await nextTurn()) {
+    const waited = performance.now() - started;
+    if (waited > SPIN) Atomics.wait(sleeper, 0, 0, Math.min(waited / 32, LONGEST_NAP));
+  }
+  return work;
+}

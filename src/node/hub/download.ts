@@ -1,0 +1,106 @@
+import { createHash } from "node:crypto";
+import { createReadStream } from "node:fs";
+import { mkdir, open, readdir, rename, rm } from "node:fs/promises";
+import { basename, dirname, join } from "node:path";
+import { setTimeout as sleep } from "node:timers/promises";
+import { PlanrunError } from "../../host/errors.js";
+import type { TransferOptions } from "../../host/host.js";
+import { errorCodeOf } from "../files.js";
+import type { HubClient, RemoteFile } from "./client.js";
+
+/** Milliseconds before each further try of a cut transfer. */
+const RETRY_DELAYS = [200, 1000];
+
+/** A file's bytes from `start` up to `end`, resumed a few times if the transfer is cut. */
+export async function* resumedBytes(
+  client: HubClient,
+  file: RemoteFile,
+  start: number,
+  end: number,
+  signal?: AbortSignal,
+): AsyncGenerator<Uint8Array> {
+  let position = start;
+  for (let attempt = 0; ; attempt++) {
+    try {
+      for await (const chunk of client.bytes(file, position, end, signal)) {
+        position += chunk.length;
+        yield chunk;
+      }
+      return;
+    } catch (error) {
+      if (errorCodeOf(error) !== "download_failed" || attempt === RETRY_DELAYS.length) throw error;
+      await sleep(RETRY_DELAYS[attempt]);
+    }
+  }
+}
+
+function isRunning(pid: number): boolean {
+  try {
+    return process.kill(pid, 0);
+  } catch (error) {
+    return errorCodeOf(error) === "EPERM";
+  }
+}
+
+let claims = 0;
+
+/**
+ * Takes over a partial download that no running process owns, by renaming it, which only one taker can do. So two
+ * downloads never append to one file, and no lock is left behind by a kill.
+ */
+async function claimPartial(blob: string): Promise<string> {
+  const prefix = `${basename(blob)}.incomplete`;
+  const own = `${blob}.incomplete.${process.pid}.${claims++}`;
+  for (const name of await readdir(dirname(blob))) {
+    const owner = Number(name.slice(prefix.length).split(".")[1]);
+    if (!name.startsWith(prefix) || (owner > 0 && isRunning(owner))) continue;
+    if (
+      await rename(join(dirname(blob), name), own).then(
+        () => true,
+        () => false,
+      )
+    )
+      break;
+  }
+  return own;
+}
+
+/** Downloads a file to `blob`, which appears only when it is whole and, if its ETag is a SHA-256, has that digest. */
+export async function downloadBlob(
+  client: HubClient,
+  file: RemoteFile,
+  blob: string,
+  { signal, onProgress }: TransferOptions,
+): Promise<void> {
+  await mkdir(dirname(blob), { recursive: true });
+  const partial = await claimPartial(blob);
+  const output = await open(partial, "a");
+  const hash = createHash("sha256");
+  const resumedAt = (await output.stat()).size;
+  try {
+    let loaded = resumedAt;
+    for await (const chunk of createReadStream(partial)) hash.update(chunk);
+    for await (const chunk of resumedBytes(client, file, loaded, file.size, signal)) {
+      await output.appendFile(chunk);
+      hash.update(chunk);
+      loaded += chunk.length;
+      onProgress?.({ stage: "download", file: file.name, loaded, total: file.size });
+    }
+    await output.sync();
+  } catch (error) {
+    await output.close();
+    await rename(partial, `${blob}.incomplete`);
+    throw error;
+  }
+  await output.close();
+
+  if (resumedAt <= file.size && (!/^[0-9a-f]{64}$/.test(file.etag) || hash.digest("hex") === file.etag))
+    return rename(partial, blob);
+  await rm(partial);
+  if (resumedAt > 0) return downloadBlob(client, file, blob, { signal, onProgress });
+  throw new PlanrunError(
+    "download_failed",
+    `${file.name} was downloaded, but does not have the SHA-256 that the hub states`,
+    { hint: "run the command again" },
+  );
+}

@@ -1,0 +1,29 @@
+import { type LoadOptions, load } from "../engine/load.js";
+import type { OpenOptions } from "../engine/placement.js";
+import { openModelSession, type Session } from "../engine/session.js";
+import type { ModelReference } from "../host/host.js";
+import type { Model } from "../models/model.js";
+import type { ExecutionPlan } from "../plan/execution-plan.js";
+import { type ValidatedPlan, type ValidateOptions, validate } from "../validate/validated.js";
+import { nodeHost } from "./host.js";
+
+export * from "../engine/exports.js";
+
+/** Validates a plan (a file's path, or an `ExecutionPlan`) against this machine, and loads its model. */
+export function loadModel(plan: ExecutionPlan | string, options: LoadOptions = {}): Promise<Session> {
+  return load(nodeHost, plan, options);
+}
+
+/** Runs the structure and device stages, and with `model` the model stage. Rejects with a `PlanError` if the plan is refused. */
+export function validatePlan(plan: ExecutionPlan | string, options: ValidateOptions = {}): Promise<ValidatedPlan> {
+  return validate(nodeHost, plan, options);
+}
+
+/** Loads a model on this machine. `model` defaults to the one that the plan was validated with, else the plan's own. */
+export function openSession(
+  validated: ValidatedPlan,
+  model?: string | ModelReference | Model,
+  options: OpenOptions = {},
+): Promise<Session> {
+  return openModelSession(nodeHost, validated, model, options);
+}

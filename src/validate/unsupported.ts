@@ -1,0 +1,56 @@
+import { quote } from "../host/text.js";
+import { dotted, type Finding, fault, type Path } from "../plan/diagnostic.js";
+import type { PlanData } from "../plan/schema.js";
+
+/** A setting that the format defines, and the values of it that the engine honours. `undefined` is leaving it out. */
+type Support = readonly [path: Path, value: unknown, honoured: readonly unknown[]];
+
+function settingsOf(plan: PlanData): Support[] {
+  const { limits, compile } = plan;
+  const absent = [undefined];
+  return [
+    ...Object.entries(plan.topology).map(([axis, ranks]): Support => [["topology", axis], ranks, [1]]),
+    [["residency", "mode"], plan.residency.mode, ["fully_resident"]],
+    [["weight_transformation", "mode"], plan.weight_transformation.mode, ["preserve_checkpoint", "affine"]],
+    [["drafting", "mode"], plan.drafting.mode, ["disabled"]],
+    ...(
+      [
+        "expert_cache",
+        "prediction_source",
+        "prepared_checkpoint_cache",
+        "extends",
+        "device_policy",
+        "rank_devices",
+      ] as const
+    ).map((key): Support => [[key], plan[key], absent]),
+    [["inspect"], plan.inspect[0], absent],
+    [
+      ["required_session_capabilities", "activation_inspection"],
+      plan.required_session_capabilities.activation_inspection,
+      [false],
+    ],
+    [["limits", "batch"], limits.batch, [1]],
+    [["limits", "kv_dtype"], limits.kv_dtype, ["f16", "f32"]],
+    ...(["host_memory_bytes", "threads", "dims"] as const).map(
+      (key): Support => [["limits", key], limits[key], absent],
+    ),
+    [["compile", "kernel_dispatch"], compile.kernel_dispatch, ["prefer_native"]],
+    [["compile", "cache_capacity"], compile.cache_capacity, [8]],
+    [["compile", "mode"], compile.mode, ["eager"]],
+    [["compile", "cache_directory"], compile.cache_directory, absent],
+  ];
+}
+
+/** No key is accepted and ignored: whatever the engine would not act on is refused by name. */
+export function unsupportedSettings(plan: PlanData): Finding[] {
+  return settingsOf(plan)
+    .filter(([, value, honoured]) => !honoured.includes(value))
+    .map(([path, value, honoured]) => {
+      const isKey = honoured[0] === undefined;
+      const message = `this version of planrun cannot honour ${dotted(path)}${isKey ? "" : `: ${quote(value)}`}`;
+      return {
+        ...fault("unsupported", path, message, isKey ? "remove it" : `supported: ${honoured.join(", ")}`),
+        atKey: isKey,
+      };
+    });
+}

@@ -1,0 +1,101 @@
+import type { HirModule } from "../graph/blocks.js";
+import { PlanrunError } from "../host/errors.js";
+import type { Host, ModelReference, TransferOptions } from "../host/host.js";
+import type { DeviceSpec, Profile } from "../host/profile.js";
+import type { Model } from "../models/model.js";
+import { type Diagnostic, isError, PlanError } from "../plan/diagnostic.js";
+import { ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
+import { parseProfile, readPlanFile } from "../plan/files.js";
+import type { Program } from "../planner/program.js";
+import { type Candidate, candidates, chooseDevice } from "./chain.js";
+import type { Machine } from "./machine.js";
+import { checkModel } from "./model.js";
+import { type Report, runStages, type Stage } from "./stages.js";
+
+declare const brand: unique symbol;
+
+/** A plan that passed validation. Only `validatePlan` makes one, and the planner and the engine take nothing else. */
+export interface ValidatedPlan {
+  readonly [brand]: true;
+  readonly plan: ExecutionPlan;
+  readonly stages: readonly Stage[];
+  /** Warnings only. */
+  readonly diagnostics: readonly Diagnostic[];
+  readonly profile: Profile;
+  /** The first device of the plan's chain that passed. */
+  readonly device: DeviceSpec;
+  /** Present if the model stage ran. */
+  readonly model: Model | undefined;
+}
+
+export interface ValidateOptions extends TransferOptions {
+  /** A profile, its path, or "local" for this machine. Default: the plan's `device_profile`, else this machine. */
+  readonly profile?: Profile | string;
+  /** Adds the model stage: a folder, file or hub id, a model already opened, or `true` for the plan's own. */
+  readonly model?: string | ModelReference | Model | true;
+}
+
+/** The brand, for callers with no type checker. */
+const reports = new WeakMap<object, Report>();
+
+export function reportOf(validated: ValidatedPlan): Report {
+  const report = reports.get(validated);
+  if (!report)
+    throw new PlanrunError("plan_invalid", "the plan has not been validated", {
+      hint: "pass what validatePlan returns",
+    });
+  return report;
+}
+
+export async function validate(
+  host: Host,
+  source: ExecutionPlan | string,
+  options: ValidateOptions,
+): Promise<ValidatedPlan> {
+  const plan = typeof source === "string" ? await readPlanFile(host, source) : source;
+  if (!(plan instanceof ExecutionPlan))
+    throw new PlanrunError("plan_invalid", "a plan must be a file's path or an ExecutionPlan");
+  const profile = options.profile ?? (internalsOf(plan).data.device_profile === undefined ? "local" : undefined);
+  const report = await runStages(host, plan, { ...options, profile });
+  // A fault of the model or the hub keeps its own code, since the plan may be sound.
+  if (report.modelError) throw report.modelError;
+  if (report.diagnostics.some(isError)) throw new PlanError(report.diagnostics);
+  const { stages, diagnostics, machine, chosen, model } = report;
+  const validated = Object.freeze({
+    plan,
+    stages,
+    diagnostics,
+    profile: (machine as Machine).profile,
+    device: (chosen as Candidate).spec,
+    model,
+  });
+  reports.set(validated, report);
+  return validated as ValidatedPlan;
+}
+
+/** Throws if this model cannot run under this plan, whatever the device. */
+export function demandSuitableModel(plan: ExecutionPlan, graph: HirModule): void {
+  const { data, source } = internalsOf(plan);
+  const findings = checkModel(data, graph);
+  if (findings.length > 0) throw new PlanError(findings.map(source.locate));
+}
+
+/**
+ * The Program that the first suitable device of the plan's chain would run. It needs no device and no weight bytes.
+ * `graph` and `profile` default to those that the plan was validated with.
+ */
+export function planExecution(validated: ValidatedPlan, graph?: HirModule | Model, profile?: Profile): Program {
+  const report = reportOf(validated);
+  const given = graph ?? report.model;
+  const hir = given && "graph" in given ? given.graph : given;
+  if (hir?.stage !== "hir")
+    throw new PlanrunError("input_invalid", "planExecution needs a model's graph", {
+      hint: "validate with a model, or pass one",
+    });
+  demandSuitableModel(validated.plan, hir);
+  const { data, source } = internalsOf(validated.plan);
+  const machine = { profile: profile ? parseProfile(profile, "the profile") : validated.profile };
+  const { chosen, findings } = chooseDevice(candidates(data, machine, hir), false);
+  if (!chosen?.program) throw new PlanError(findings.map(source.locate));
+  return chosen.program;
+}
