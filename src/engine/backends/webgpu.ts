@@ -56,10 +56,17 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
     });
   }
 
-  createBuffer({ id, kind, bytes }: Region): Promise<GPUBuffer> {
-    return this.#checked("out_of_memory", `allocating ${formatBytes(bytes)} for ${id}`, () =>
-      this.#device.createBuffer({ label: id, size: bytes, usage: USAGES[kind] }),
-    );
+  async createBuffer({ id, kind, bytes }: Region): Promise<GPUBuffer> {
+    let buffer: GPUBuffer | undefined;
+    try {
+      return await this.#checked("out_of_memory", `allocating ${formatBytes(bytes)} for ${id}`, () => {
+        buffer = this.#device.createBuffer({ label: id, size: bytes, usage: USAGES[kind] });
+        return buffer;
+      });
+    } catch (error) {
+      buffer?.destroy();
+      throw error;
+    }
   }
 
   destroyBuffer(buffer: GPUBuffer): void {

@@ -87,9 +87,13 @@ export interface Chunk {
   readonly spans: readonly Span[];
 }
 
-/** The values of a row that are read at once: 16 bytes of half floats, or a block of codes. */
+/**
+ * The values of a row that are read at once: 16 bytes of half floats, or a block of codes. Rows that are not whole
+ * chunks are read a quad at a time, which keeps their much longer code from being unrolled.
+ */
 export function chunkSize(operands: readonly Operand[]): number {
-  return operands.some(({ format }) => isPacked(format)) ? BLOCK_CODES : 8;
+  const size = operands.some(({ format }) => isPacked(format)) ? BLOCK_CODES : 8;
+  return operands[0].columns % size === 0 ? size : 4;
 }
 
 function packedChunk(
@@ -177,7 +181,7 @@ export function readChunk(
   const { format, columns } = shader.operands[operand];
   const quads = range(size / 4).map((quad) => `${name}_${quad}`);
   const dense = (lines: Lines): Chunk => ({ lines, spans: [{ quads }] });
-  if (columns % size !== 0) {
+  if (size === 4 || columns % size !== 0) {
     return dense(
       quads.map(
         (quad, index) => `let ${quad} = ${raggedQuad(shader, operand)}(${row}, ${chunk} * ${size} + ${4 * index});`,

@@ -1,0 +1,30 @@
+// Just enough of GGUF version 3 to write the benchmark's model.
+const TENSOR_TYPES = { F32: 0, Q4_0: 2 };
+const [UINT32, FLOAT32, STRING, ARRAY] = [4, 6, 8, 9];
+const ALIGNMENT = 32;
+
+const u32 = (value) => Buffer.from(Uint32Array.of(value).buffer);
+const u64 = (value) => Buffer.from(BigUint64Array.of(BigInt(value)).buffer);
+const string = (text) => [u64(Buffer.byteLength(text)), Buffer.from(text)];
+const padded = (bytes) => Buffer.concat([bytes], Math.ceil(bytes.length / ALIGNMENT) * ALIGNMENT);
+
+/** A number is a u32, `{ f32 }` a float, and a list holds strings. */
+function typed(value) {
+  if (typeof value === "number") return [u32(UINT32), u32(value)];
+  if (typeof value === "string") return [u32(STRING), string(value)];
+  if (Array.isArray(value)) return [u32(ARRAY), u32(STRING), u64(value.length), value.map(string)];
+  return [u32(FLOAT32), Buffer.from(Float32Array.of(value.f32).buffer)];
+}
+
+export function ggufFile(metadata, tensors) {
+  const data = tensors.map(({ bytes }) => padded(bytes));
+  let offset = 0;
+  const infos = tensors.map(({ name, shape, type }, index) => {
+    const info = [string(name), u32(shape.length), shape.toReversed().map(u64), u32(TENSOR_TYPES[type]), u64(offset)];
+    offset += data[index].length;
+    return info;
+  });
+  const pairs = Object.entries(metadata).map(([key, value]) => [string(key), typed(value)]);
+  const header = [Buffer.from("GGUF"), u32(3), u64(tensors.length), u64(pairs.length), pairs, infos];
+  return Buffer.concat([padded(Buffer.concat(header.flat(Number.POSITIVE_INFINITY))), ...data]);
+}

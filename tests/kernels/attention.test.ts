@@ -1,0 +1,105 @@
+import { describe, expect, it } from "vitest";
+import { Graph } from "../../src/graph/graph.js";
+import { floatToHalf, halfToFloat } from "../../src/graph/half.js";
+import { BACKEND_ENGINES, compileGraph, ENGINES, REFERENCE_ENGINE, runGraph, withProgram } from "../support/devices.js";
+import { relativeError, seededRandom } from "../support/numbers.js";
+
+const SHAPES = [
+  { heads: 6, kvHeads: 2, size: 16, format: "f16", length: 150 },
+  { heads: 2, kvHeads: 2, size: 7, format: "f16", length: 21 },
+  { heads: 4, kvHeads: 1, size: 10, format: "f32", length: 70, window: 9 },
+  { heads: 1, kvHeads: 1, size: 136, format: "f16", length: 37 },
+];
+const CHUNK = 32;
+
+function attentionGraph({ heads, kvHeads, size, format, length, window }) {
+  const graph = new Graph();
+  const [slots, positions] = [graph.input("slots", ["rows"], "i32"), graph.input("positions", ["rows"], "i32")];
+  const shape = [2, window ? window + CHUNK : length, kvHeads, format === "f16" ? size + (size % 2) : size];
+  const cached = (name) =>
+    graph.apply("cache_write", [
+      graph.leaf({ kind: "state", name: `${name}s` }, shape, format),
+      graph.input(name, ["rows", kvHeads, size]),
+      slots,
+      positions,
+    ]);
+  const queries = graph.input("query", ["rows", heads, size]);
+  graph.output(
+    "y",
+    graph.apply("attention", [queries, cached("key"), cached("value"), slots, positions], { scale: 1.3, window }),
+  );
+  return graph;
+}
+
+/** Two sequences, their rows interleaved, fed `chunk` rows at a time. */
+function attend(engine, shape, seed, chunk) {
+  const random = seededRandom(seed);
+  const rows = 2 * shape.length;
+  // Values that f16 holds exactly, since drivers round to it differently.
+  const draw = (width) => random.floats(rows * width).map((value) => halfToFloat(floatToHalf(value)));
+  const all = {
+    slots: Int32Array.from({ length: rows }, (_, row) => row % 2),
+    positions: Int32Array.from({ length: rows }, (_, row) => row >> 1),
+    query: draw(shape.heads * shape.size),
+    key: draw(shape.kvHeads * shape.size),
+    value: draw(shape.kvHeads * shape.size),
+  };
+  const program = compileGraph(engine, attentionGraph(shape), {
+    binding: { dims: { rows: CHUNK }, runtime: ["rows"] },
+  });
+  return withProgram(engine.profile, program, new Map(), async (executor) => {
+    const results = [];
+    for (let from = 0; from < rows; from += chunk) {
+      const to = Math.min(rows, from + chunk);
+      const inputs = Object.entries(all).map(([name, data]) => [
+        name,
+        data.slice((from * data.length) / rows, (to * data.length) / rows),
+      ]);
+      results.push(
+        ...(await executor.run(program.variants[0], { dims: { rows: to - from }, inputs: Object.fromEntries(inputs) }))
+          .y.data,
+      );
+    }
+    return results;
+  });
+}
+
+describe.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))("attention on $name", (engine) => {
+  const random = seededRandom(engine.seed);
+  const kvHeads = random.integer(1, 3);
+  const drawn = {
+    heads: kvHeads * random.integer(1, 5),
+    kvHeads,
+    size: random.integer(1, 40),
+    format: random.pick(["f16", "f32"]),
+    length: random.integer(1, 90),
+  };
+
+  it.each([...SHAPES, drawn])("equals the reference for %j, and does not depend on the chunks", async (shape) => {
+    const actual = await attend(engine, shape, engine.seed, CHUNK);
+    expect(relativeError(actual, await attend(REFERENCE_ENGINE, shape, engine.seed, CHUNK))).toBeLessThan(2e-5);
+    expect(await attend(engine, shape, engine.seed, 13)).toEqual(actual);
+  });
+});
+
+it.each(BACKEND_ENGINES)(
+  "cache_write on $name stores each row at its slot and position, within f16's range",
+  async (engine) => {
+    const graph = new Graph();
+    const state = graph.leaf({ kind: "state", name: "state" }, [2, 3, 2], "f16");
+    const inputs = [
+      graph.input("values", [2, 2]),
+      graph.input("slots", [2], "i32"),
+      graph.input("positions", [2], "i32"),
+    ];
+    graph.output("y", graph.apply("cache_write", [state, ...inputs]));
+    const { y } = await runGraph(engine, graph, {
+      inputs: {
+        values: Float32Array.of(1.5, -2, 1e9, -1e9),
+        slots: Int32Array.of(1, 0),
+        positions: Int32Array.of(2, 4),
+      },
+    });
+    expect([...y.data]).toEqual([0, 0, 65504, -65504, 0, 0, 0, 0, 0, 0, 1.5, -2]);
+  },
+);

@@ -1,0 +1,142 @@
+import { describe, expect, it } from "vitest";
+import { formatName } from "../../src/graph/format.js";
+import { Graph } from "../../src/graph/graph.js";
+import { BACKEND_ENGINES, compileGraph, ENGINES, REFERENCE_ENGINE, runGraph, withProgram } from "../support/devices.js";
+import { relativeError, seededRandom } from "../support/numbers.js";
+import { FORMATS, randomDepth, randomWeight } from "../support/weights.js";
+
+const TOLERANCE = 1e-5;
+const named = FORMATS.map((format, index) => ({ format, index, name: `${formatName(format)} (${index})` }));
+
+function product(x, weight, depth) {
+  const width = weight.length / depth;
+  return Array.from({ length: (x.length / depth) * width }, (_, index) => {
+    let sum = 0;
+    for (let k = 0; k < depth; k++)
+      sum += x[Math.floor(index / width) * depth + k] * weight[(index % width) * depth + k];
+    return sum;
+  });
+}
+
+describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine, seed })))(
+  "linear on $name",
+  (engine) => {
+    it.each(named)("multiplies by $name weights of a random shape", async ({ format, index }) => {
+      const random = seededRandom(100 * engine.seed + index);
+      const [bound, width, depth] = [random.integer(1, 75), random.integer(1, 140), randomDepth(random, format)];
+      const rows = random.integer(1, bound);
+      const w = randomWeight(random, format, width, depth);
+      const x = random.floats(rows * depth);
+      const graph = new Graph();
+      graph.output(
+        "y",
+        graph.apply("linear", [graph.input("x", ["rows", depth]), graph.param("w", [width, depth], format)]),
+      );
+      const { y } = await runGraph(engine, graph, {
+        inputs: { x },
+        params: { w },
+        dims: { rows },
+        binding: { dims: { rows: bound }, runtime: ["rows"] },
+      });
+      expect(y.shape).toEqual([rows, width]);
+      expect(relativeError(y.data, product(x, w.values, depth))).toBeLessThan(TOLERANCE);
+    });
+
+    it("runs sections, taps and epilogues of mixed formats as one kernel", async () => {
+      const random = seededRandom(engine.seed);
+      const [rows, depth] = [random.integer(2, 11), 64];
+      const widths = { a: 18, b: 37, c: 37, d: 5, e: 5, f: 5 };
+      const formats = { a: FORMATS[3], b: "bf16", c: FORMATS[4], d: "f16", e: "f32", f: "f32" };
+      const params = Object.fromEntries(
+        Object.keys(widths).map((name) => [name, randomWeight(random, formats[name], widths[name], depth)]),
+      );
+      const graph = new Graph();
+      const x = graph.input("x", [rows, depth]);
+      const by = (name) => graph.apply("linear", [x, graph.param(name, [widths[name], depth], formats[name])]);
+      graph.output(
+        "rotated",
+        graph.apply("rope", [graph.reshape(by("a"), [rows, 3, 6]), graph.input("angles", [rows, 6])]),
+      );
+      graph.output("gated", graph.mul(graph.apply("silu", [by("b")]), by("c")));
+      graph.output("three", graph.sub(graph.mul(by("d"), by("e")), by("f")));
+      const request = { inputs: { x: random.floats(rows * depth), angles: random.floats(rows * 6) }, params };
+      expect(compileGraph(engine, graph).kernels).toHaveLength(1);
+      const [actual, expected] = [
+        await runGraph(engine, graph, request),
+        await runGraph(REFERENCE_ENGINE, graph, { ...request, options: { fusion: false } }),
+      ];
+      for (const name of Object.keys(expected))
+        expect(relativeError(actual[name].data, expected[name].data)).toBeLessThan(TOLERANCE);
+    });
+
+    it("gives a row the same bits whatever rows are beside it", async () => {
+      const random = seededRandom(5);
+      const [rows, width, depth] = [19, 23, 288];
+      const graph = new Graph();
+      graph.output(
+        "y",
+        graph.apply("linear", [graph.input("x", ["rows", depth]), graph.param("w", [width, depth], FORMATS[3])]),
+      );
+      const program = compileGraph(engine, graph, { binding: { dims: { rows }, runtime: ["rows"] } });
+      const x = random.floats(rows * depth);
+      await withProgram(
+        engine.profile,
+        program,
+        new Map([["w", randomWeight(random, FORMATS[3], width, depth)]]),
+        async (executor) => {
+          const run = async (from, to) =>
+            (
+              await executor.run(program.variants[0], {
+                dims: { rows: to - from },
+                inputs: { x: x.slice(from * depth, to * depth) },
+              })
+            ).y.data;
+          const together = await run(0, rows);
+          for (const [from, to] of [
+            [5, 6],
+            [2, 13],
+            [18, 19],
+          ])
+            expect(await run(from, to)).toEqual(together.slice(from * width, to * width));
+        },
+      );
+    });
+  },
+);
+
+describe.each(BACKEND_ENGINES)("weights on $name", (engine) => {
+  it.each(named)("decodes single rows of $name, also when the table is split", async ({ format, index }) => {
+    const random = seededRandom(index);
+    const [rows, depth] = [61, randomDepth(random, format)];
+    const w = randomWeight(random, format, rows, depth);
+    const ids = Int32Array.of(60, 0, 17, 31, 32, 48);
+    const graph = new Graph();
+    graph.output("y", graph.apply("gather", [graph.param("w", [rows, depth], format), graph.input("ids", [6], "i32")]));
+    const regionBytes = 256 * Math.ceil(Math.max(w.bytes / 3, 24 * depth) / 256);
+    const { y } = await runGraph(engine, graph, {
+      inputs: { ids },
+      params: { w },
+      target: index % 2 ? { regionBytes } : {},
+    });
+    expect(
+      relativeError(
+        y.data,
+        [...ids].flatMap((id) => [...w.values.subarray(id * depth, (id + 1) * depth)]),
+      ),
+    ).toBeLessThan(1e-6);
+  });
+
+  it("splits a matrix into more parts than a kernel has bindings", async () => {
+    const random = seededRandom(3);
+    const [width, depth] = [203, 64];
+    const [w, x] = [randomWeight(random, "f32", width, depth), random.floats(2 * depth)];
+    const graph = new Graph();
+    graph.output("y", graph.apply("linear", [graph.input("x", [2, depth]), graph.param("w", [width, depth])]));
+    const target = { regionBytes: 4096 };
+    const program = compileGraph(engine, graph, { target });
+    expect(program.slots.length).toBeGreaterThan(8);
+    expect(Math.max(...program.regions.map(({ bytes }) => bytes))).toBeLessThanOrEqual(4096);
+    const { y } = await runGraph(engine, graph, { inputs: { x }, params: { w }, target });
+    expect(relativeError(y.data, product(x, w.values, depth))).toBeLessThan(TOLERANCE);
+  });
+});

@@ -1,0 +1,101 @@
+import fc from "fast-check";
+import { describe, expect, it } from "vitest";
+import { Sequence } from "../../src/engine/generation/sequence.js";
+import { readModel } from "../../src/models/model.js";
+import { nodeHost } from "../../src/node/host.js";
+import { CompilePipeline } from "../../src/planner/pipeline.js";
+import { linkPrograms } from "../../src/planner/program.js";
+import { targetOf } from "../../src/planner/target.js";
+import { BACKEND_ENGINES, REFERENCE_ENGINE, withProgram } from "../support/devices.js";
+import { EXPECTED, modelPath } from "../support/models.js";
+import { relativeError } from "../support/numbers.js";
+
+const CHUNK = 8;
+const SAMPLING = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, seed: 0 };
+
+/** Two sequences in one Program, compiled with whatever the test wants changed. */
+async function withSequences({ profile }, name, { window, ring = window, options, target }, use) {
+  const { graph, params } = await readModel(nodeHost, modelPath(name), undefined, {});
+  const blocks = graph.blocks.map((block) =>
+    block.kind === "attention" ? { ...block, state: { ...block.state, window } } : block,
+  );
+  const pipeline = new CompilePipeline({ ...targetOf(profile), ...target }, options);
+  const template = pipeline.compileHir(
+    { ...graph, blocks },
+    { contextTokens: 48, sequences: 2, maxRows: ring ? CHUNK : 48, kvFormat: "f32" },
+  );
+  const variant = (phase, rows) =>
+    pipeline.specializeLir(template, { phase, dims: { rows, outputs: 1 }, runtime: ["rows", "outputs"] });
+  const program = linkPrograms([variant("prefill", CHUNK), variant("decode", 1)]);
+  return withProgram(profile, program, params, (executor) =>
+    use([new Sequence(executor, 0), new Sequence(executor, 1)], executor),
+  );
+}
+
+/** The logits after `tokens`, of which those from `decodeFrom` on go in one at a time. */
+async function feed(sequence, tokens, { chunk = CHUNK, decodeFrom = tokens.length } = {}) {
+  let choice;
+  sequence.truncateFor(tokens, "none");
+  for (let start = 0; start < decodeFrom; start += chunk)
+    choice = await sequence.step("prefill", tokens.slice(start, Math.min(start + chunk, decodeFrom)), SAMPLING, true);
+  for (const token of tokens.slice(decodeFrom)) choice = await sequence.step("decode", [token], SAMPLING, true);
+  return choice.logits;
+}
+
+describe.each(BACKEND_ENGINES)("on $name", (engine) => {
+  it.each(Object.keys(EXPECTED))("cached decode of %s equals full prefill, whose chunks change no bit", (name) =>
+    withSequences(engine, name, {}, ([first, second]) =>
+      fc.assert(
+        fc.asyncProperty(
+          fc.array(fc.nat(130), { minLength: 2, maxLength: 48, size: "max" }),
+          fc.nat(),
+          fc.integer({ min: 1, max: CHUNK }),
+          async (tokens, cut, chunk) => {
+            const whole = await feed(first, tokens);
+            expect(await feed(second, tokens, { chunk })).toEqual(whole);
+            expect(relativeError(await feed(second, tokens, { decodeFrom: cut % tokens.length }), whole)).toBeLessThan(
+              2e-5,
+            );
+          },
+        ),
+        { seed: 6, numRuns: 8 },
+      ),
+    ),
+  );
+
+  const { prompt } = EXPECTED["llama-tied"];
+  const run = (changes, on = engine) =>
+    withSequences(on, "llama-tied", changes, ([sequence]) => feed(sequence, prompt, { decodeFrom: 38 }));
+
+  it("a Program cut into segments gives the same bits", async () => {
+    const options = { segmentStarts: ["layers.1.attention", "head"] };
+    expect(
+      await withSequences(engine, "llama-tied", { options }, (_, { program }) => program.variants[0].segments.length),
+    ).toBe(3);
+    expect(await run({ options })).toEqual(await run({}));
+  });
+
+  it("a model whose embedding is above the binding limit gives the same logits", async () => {
+    expect(relativeError(await run({ target: { regionBytes: 18432 } }), EXPECTED["llama-tied"].logits)).toBeLessThan(
+      5e-5,
+    );
+  });
+
+  it("a window's ring gives what a full cache with that window does", async () => {
+    const full = await run({ window: 5, ring: false }, REFERENCE_ENGINE);
+    expect(relativeError(await run({ window: 5 }), full)).toBeLessThan(2e-5);
+    expect(relativeError(full, EXPECTED["llama-tied"].logits)).toBeGreaterThan(0.1);
+  });
+
+  it("a snapshot brings overwritten state back", () =>
+    withSequences(engine, "llama-tied", {}, async ([sequence], executor) => {
+      const expected = await feed(sequence, prompt);
+      const snapshot = await executor.snapshotState();
+      await feed(new Sequence(executor, 0), prompt.toReversed());
+      const again = async () =>
+        (await sequence.step("prefill", prompt.slice(sequence.truncateFor(prompt)), SAMPLING, true)).logits;
+      expect(await again()).not.toEqual(expected);
+      executor.restoreState(snapshot);
+      expect(await again()).toEqual(expected);
+    }));
+});

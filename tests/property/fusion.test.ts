@@ -1,0 +1,104 @@
+import fc from "fast-check";
+import { expect, it } from "vitest";
+import { Indexing } from "../../src/graph/indexing.js";
+import { ScalarBuilder } from "../../src/graph/scalar.js";
+import { Interpreter } from "../../src/kernels/reference/scalar.js";
+import { stepsOf } from "../../src/planner/program.js";
+import { compileGraph, ENGINES, REFERENCE_ENGINE, runGraph } from "../support/devices.js";
+import { randomGraph } from "../support/random-graph.js";
+
+async function expectFusionKeepsValues(engine, seed, size, target) {
+  const { graph, inputs, params, dims } = randomGraph(seed, size);
+  const unfused = await runGraph(REFERENCE_ENGINE, graph, {
+    inputs,
+    params,
+    binding: { dims },
+    options: { fusion: false },
+  });
+  const fused = await runGraph(engine, graph, {
+    inputs,
+    params,
+    dims,
+    binding: { dims: { rows: 7 }, runtime: ["rows"] },
+    target,
+  });
+  for (const [name, { shape, data }] of Object.entries(unfused)) {
+    expect(fused[name].shape).toEqual(shape);
+    const scale = Math.max(1, ...data.map(Math.abs));
+    expect(Math.max(...data.map((value, index) => Math.abs(value - fused[name].data[index])))).toBeLessThan(
+      1e-4 * scale,
+    );
+  }
+}
+
+it("fusion keeps the values of random graphs", () =>
+  fc.assert(
+    fc.asyncProperty(fc.nat(), fc.integer({ min: 1, max: 30 }), fc.constantFrom(4, 5, 8), (seed, size, maxBindings) =>
+      expectFusionKeepsValues(REFERENCE_ENGINE, seed, size, { maxBindings }),
+    ),
+    { seed: 1, numRuns: 500 },
+  ));
+
+it.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))(
+  "fused random graphs on $name equal the unfused reference",
+  (engine) =>
+    fc.assert(
+      fc.asyncProperty(fc.nat(), (seed) => expectFusionKeepsValues(engine, seed, 14)),
+      { seed: engine.seed, numRuns: 4, endOnFailure: true },
+    ),
+);
+
+it("fusion more than halves the dispatches of those graphs", () => {
+  const dispatches = (fusion) =>
+    Array.from({ length: 50 }, (_, seed) => randomGraph(seed, 20)).flatMap(({ graph, dims }) =>
+      stepsOf(compileGraph(REFERENCE_ENGINE, graph, { binding: { dims }, options: { fusion } }).variants[0]),
+    ).length;
+  expect(dispatches(true)).toBeLessThan(dispatches(false) / 2);
+});
+
+it("simplified index arithmetic equals the arithmetic as written", () => {
+  const step = fc.tuple(
+    fc.constantFrom("quotient", "remainder", "affine"),
+    fc.integer({ min: 1, max: 12 }),
+    fc.nat(7),
+    fc.nat(12),
+  );
+  fc.assert(
+    fc.property(
+      fc.integer({ min: 1, max: 6 }),
+      fc.integer({ min: 1, max: 12 }),
+      fc.array(step, { maxLength: 6 }),
+      (rows, columns, steps) => {
+        const scalars = new ScalarBuilder();
+        const indexing = new Indexing(scalars);
+        const [row, column] = [indexing.variable("row", rows), indexing.variable("column", columns)];
+        const built = steps.reduce(
+          (value, [kind, a, b, c]) =>
+            kind === "affine"
+              ? indexing.sum(
+                  [
+                    [value, a],
+                    [row, c],
+                  ],
+                  b,
+                )
+              : indexing[kind](value, a),
+          column,
+        );
+        const { code, idOf } = scalars.finish([built]);
+        const item = new Interpreter(code, []);
+        const evaluate = item.evaluator([idOf(built)]);
+        for (item.row = 0; item.row < rows; item.row++) {
+          for (item.column = 0; item.column < columns; item.column++) {
+            evaluate();
+            const plain = (value, [kind, a, b, c]) =>
+              ({ affine: value * a + item.row * c + b, quotient: Math.floor(value / a), remainder: value % a })[kind];
+            if (item.values[idOf(built)] !== steps.reduce(plain, item.column)) return false;
+          }
+        }
+        return true;
+      },
+    ),
+    { seed: 2, numRuns: 3000 },
+  );
+});

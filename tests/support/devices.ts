@@ -1,0 +1,94 @@
+import { afterAll } from "vitest";
+import { Device } from "../../src/engine/device.js";
+import { Executor } from "../../src/engine/executor.js";
+import { WeightStore } from "../../src/engine/weight-store.js";
+import { nodeHost } from "../../src/node/host.js";
+import { CompilePipeline } from "../../src/planner/pipeline.js";
+import { HARDWARE_GEOMETRIES, SOFTWARE_GEOMETRIES, targetOf } from "../../src/planner/target.js";
+
+export const WEBGPU = { backend: "webgpu", device: process.env.PLANRUN_TEST_ADAPTER };
+export const REFERENCE = { backend: "reference", device: "cpu:0" };
+
+/** One device of each backend. */
+export const DEVICES = [REFERENCE, WEBGPU];
+
+/** With no limit listed, a device is opened with WebGPU's defaults, and enforces them. */
+export const profileOf = (spec, extra = {}) => ({
+  ...spec,
+  capabilities: { exact_completion: true },
+  features: [],
+  limits: {},
+  ...extra,
+});
+
+/** Not any device's default: several columns to a team, and sizes that divide nothing. */
+const UNUSUAL_GEOMETRIES = {
+  decode: {
+    linear: { style: "direct", workgroup: 32, threads_per_row: 4, rows_per_thread: 3, columns: 3 },
+    attention: { style: "tiled", threads_per_query: 8, shared_heads: 3 },
+    reduce_threads: 2,
+    sample_threads: 1,
+  },
+  prefill: {
+    linear: { style: "tiled", threads_x: 5, threads_y: 3 },
+    attention: { style: "registers", threads_per_query: 32, shared_heads: 2 },
+    reduce_threads: 32,
+    sample_threads: 8,
+  },
+};
+
+/** Every way that a kernel can run, apart from the reference. */
+export const ENGINES = Object.entries({
+  hardware: HARDWARE_GEOMETRIES,
+  software: SOFTWARE_GEOMETRIES,
+  unusual: UNUSUAL_GEOMETRIES,
+}).flatMap(([name, geometries]) =>
+  ["decode", "prefill"].map((phase) => ({
+    name: `webgpu, ${name} ${phase}`,
+    profile: profileOf(WEBGPU, { geometries }),
+    phase,
+  })),
+);
+
+export const REFERENCE_ENGINE = { name: "reference", profile: profileOf(REFERENCE), phase: "prefill" };
+
+/** One engine for each backend. */
+export const BACKEND_ENGINES = [REFERENCE_ENGINE, ENGINES[0]];
+
+const opened = new Map();
+afterAll(async () => {
+  for (const device of opened.values()) await (await device).dispose();
+});
+
+function deviceFor(profile) {
+  const key = JSON.stringify([profile.backend, profile.limits]);
+  if (!opened.has(key)) opened.set(key, Device.open(nodeHost, profile));
+  return opened.get(key);
+}
+
+/** Loads a Program, hands its executor to `use`, and frees it. */
+export async function withProgram(profile, program, params, use) {
+  const device = await deviceFor(profile);
+  const store = await WeightStore.allocate(nodeHost, device, program);
+  const executor = await Executor.create(device, program, store);
+  try {
+    await store.load(params);
+    return await use(executor, device);
+  } finally {
+    executor.dispose();
+    store.dispose();
+  }
+}
+
+export function compileGraph({ profile, phase }, graph, { binding = {}, options = {}, target = {} } = {}) {
+  const pipeline = new CompilePipeline({ ...targetOf(profile), ...target }, options);
+  return pipeline.specializeLir(pipeline.compileGraph(graph.toJSON()), { phase, ...binding });
+}
+
+/** Compiles a graph and runs it once. */
+export function runGraph(engine, graph, { inputs = {}, params = {}, dims, ...compile } = {}) {
+  const program = compileGraph(engine, graph, compile);
+  return withProgram(engine.profile, program, new Map(Object.entries(params)), (executor) =>
+    executor.run(program.variants[0], { inputs, dims }),
+  );
+}

@@ -1,0 +1,61 @@
+import { createHash } from "node:crypto";
+import { existsSync, readdirSync, readFileSync } from "node:fs";
+import { createServer } from "node:http";
+import { join } from "node:path";
+
+export const COMMIT = "0123456789abcdef0123456789abcdef01234567";
+
+async function listen(handler) {
+  const server = createServer(handler);
+  await new Promise((ready) => server.listen(0, "127.0.0.1", ready));
+  const close = () => new Promise((closed) => server.close(closed).closeAllConnections());
+  return { url: `http://127.0.0.1:${server.address().port}`, close };
+}
+
+/**
+ * A hub on loopback that serves `folder` as acme/tiny, with its weights behind a redirect to a second origin.
+ * `faults` may be changed at any time: `token` gates it, `cutAt` ends transfers at a byte, `ignoreRange`, `damage`.
+ */
+export async function mockHub(folder) {
+  const faults = {};
+  const log = [];
+  const send = (request, response, bytes) => {
+    const [, from, to] = (!faults.ignoreRange && /bytes=(\d+)-(\d*)/.exec(request.headers.range)) || [];
+    const [start, end] = [Number(from ?? 0), to ? Number(to) + 1 : bytes.length];
+    response.writeHead(from ? 206 : 200, { "content-length": end - start });
+    if (end > (faults.cutAt ?? end) && request.method === "GET")
+      response.write(bytes.subarray(start, faults.cutAt), () => setTimeout(() => response.destroy(), 30));
+    else response.end(bytes.subarray(start, end));
+  };
+  const record = (origin, { method, url, headers }) =>
+    log.push({ origin, method, url, range: headers.range, authorization: headers.authorization });
+
+  const storage = await listen((request, response) => {
+    record("storage", request);
+    const bytes = readFileSync(join(folder, request.url));
+    if (faults.damage) bytes[bytes.length - 1] ^= 1;
+    send(request, response, bytes);
+  });
+  const hub = await listen((request, response) => {
+    record("hub", request);
+    const refuse = (status, code) => response.writeHead(status, { "x-error-code": code }).end();
+    if (request.url.startsWith("/api/"))
+      return response.end(JSON.stringify({ siblings: readdirSync(folder).map((rfilename) => ({ rfilename })) }));
+    const [, revision, name] = /^\/acme\/tiny\/resolve\/([^/]+)\/(.+)$/.exec(request.url) ?? [];
+    if (!name) return refuse(401, "RepoNotFound");
+    if (faults.token && request.headers.authorization !== `Bearer ${faults.token}`) return refuse(401, "GatedRepo");
+    if (!["main", "v1", COMMIT].includes(revision)) return refuse(404, "RevisionNotFound");
+    if (!existsSync(join(folder, name))) return refuse(404, "EntryNotFound");
+    const bytes = readFileSync(join(folder, name));
+    const isLarge = name.endsWith(".safetensors");
+    const etag = `"${createHash(isLarge ? "sha256" : "sha1")
+      .update(bytes)
+      .digest("hex")}"`;
+    response.setHeader("x-repo-commit", COMMIT);
+    if (!isLarge) return send(request, response.setHeader("etag", etag), bytes);
+    return response
+      .writeHead(302, { location: `${storage.url}/${name}`, "x-linked-etag": etag, "x-linked-size": bytes.length })
+      .end();
+  });
+  return { url: hub.url, faults, log, close: () => Promise.all([hub.close(), storage.close()]) };
+}

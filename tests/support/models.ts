@@ -1,0 +1,66 @@
+import { cpSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join, resolve } from "node:path";
+import { afterAll } from "vitest";
+import { ExecutionPlan, loadModel } from "../../src/node/index.js";
+import fixture from "../fixtures/expected.json";
+import { REFERENCE } from "./devices.js";
+
+export const EXPECTED = fixture.models;
+export const modelPath = (name) => resolve("tests/fixtures/models", name);
+
+const scratch = mkdtempSync(join(tmpdir(), "planrun-test-"));
+afterAll(() => rmSync(scratch, { recursive: true, force: true }));
+
+export const scratchFolder = () => mkdtempSync(join(scratch, "case-"));
+
+export function scratchFile(name, content) {
+  const path = join(scratchFolder(), name);
+  writeFileSync(path, content);
+  return path;
+}
+
+/** A copy of a fixture with some files changed: to a text, by a function of their bytes, or with `null`, removed. */
+export function editedModel(name, edits) {
+  const folder = scratchFolder();
+  cpSync(modelPath(name), folder, { recursive: true });
+  for (const [file, edit] of Object.entries(edits)) {
+    const path = join(folder, file);
+    if (edit === null) rmSync(path);
+    else writeFileSync(path, typeof edit === "function" ? edit(readFileSync(path)) : edit);
+  }
+  return folder;
+}
+
+/** An edit that sets keys of a JSON file, or with `undefined`, removes them. */
+export const withKeys = (keys) => (bytes) => JSON.stringify({ ...JSON.parse(bytes), ...keys });
+
+/** An edit of a safetensors file: `change` gets the header, and the data, which it may write to. */
+export const withHeader = (change) => (bytes) => {
+  const end = 8 + Number(bytes.readBigUInt64LE(0));
+  const header = JSON.parse(bytes.subarray(8, end));
+  const text = Buffer.from(JSON.stringify(change(header, bytes.subarray(end)) ?? header));
+  return Buffer.concat([Buffer.from(BigUint64Array.of(BigInt(text.length)).buffer), text, bytes.subarray(end)]);
+};
+
+export const planText = (keys = {}) => JSON.stringify({ schema_version: 4, device: REFERENCE, ...keys });
+export const planOf = (keys) => ExecutionPlan.parse(planText(keys));
+export const planFile = (keys) => scratchFile("plan.json", planText(keys));
+
+export async function withModel(model, keys, use) {
+  const session = await loadModel(planOf(keys), { model });
+  try {
+    return await use(session);
+  } finally {
+    await session.dispose();
+  }
+}
+
+export const GREEDY = { temperature: 0, ignoreEos: true };
+
+export const logitsOf = (model, keys, prompt) =>
+  withModel(
+    model,
+    keys,
+    async (session) => (await session.generate(prompt, { ...GREEDY, maxTokens: 1, logits: true }).result).logits,
+  );

@@ -1,0 +1,25 @@
+/** max |difference| / max |expected|. It is NaN, and so below no bound, if any value is NaN or the lengths differ. */
+export function relativeError(actual, expected) {
+  if (actual.length !== expected.length) return Number.NaN;
+  let [difference, largest] = [0, 0];
+  for (let index = 0; index < expected.length; index++) {
+    difference = Math.max(difference, Math.abs(actual[index] - expected[index]));
+    largest = Math.max(largest, Math.abs(expected[index]));
+  }
+  return difference === 0 ? 0 : difference / largest;
+}
+
+export function seededRandom(seed) {
+  let state = Math.imul(seed + 1, 2654435761) >>> 0;
+  const next = () => {
+    state = (Math.imul(state, 1664525) + 1013904223) >>> 0;
+    return (Math.imul(state ^ (state >>> 15), 2246822519) >>> 0) / 2 ** 32;
+  };
+  const integer = (least, most) => least + Math.floor(next() * (most - least + 1));
+  return {
+    next,
+    integer,
+    pick: (items) => items[integer(0, items.length - 1)],
+    floats: (count, scale = 1) => Float32Array.from({ length: count }, () => (2 * next() - 1) * scale),
+  };
+}

@@ -1,0 +1,15 @@
+import { defineConfig } from "vitest/config";
+
+// Dawn can abort in a worker thread, so each test file gets a process.
+const shared = { pool: "forks", testTimeout: 120_000, hookTimeout: 120_000 };
+
+export default defineConfig({
+  test: {
+    globalSetup: "tests/support/setup.ts",
+    maxWorkers: 2,
+    projects: [
+      { test: { ...shared, name: "quick", include: ["tests/**/*.test.ts"], exclude: ["tests/long/**"] } },
+      { test: { ...shared, name: "long", include: ["tests/long/*.test.ts"], testTimeout: 600_000 } },
+    ],
+  },
+});
