@@ -1,14 +1,14 @@
-// Runs `planrun bench` and llama.cpp's Vulkan backend in turn on lavapipe, and prints medians and ratios.
+// Runs `planrun bench` and its peers in turn, and prints medians and ratios. An argument picks contests by title.
 // Short runs vary a lot, so only ratios from one run of this script mean anything.
 import { execFileSync } from "node:child_process";
 import { existsSync, readdirSync } from "node:fs";
 import { cpus } from "node:os";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
-import { median } from "../dist/node/cli/bench.js";
+import { median } from "../dist/engine/measure.js";
 import { driversFolder } from "../dist/node/vulkan.js";
 
-const [ROUNDS, PROMPT_TOKENS, NEW_TOKENS] = [3, "128", "32"];
+const [ROUNDS, PROMPT_TOKENS, NEW_TOKENS] = [5, "128", "32"];
 const here = (path) => fileURLToPath(new URL(path, import.meta.url));
 const gguf = here("models/135m/model-Q4_0.gguf");
 
@@ -42,19 +42,29 @@ function planrun(plan) {
 const llamaCpp = (backend) => json(here("llama-cpp.mjs"), gguf, backend, PROMPT_TOKENS, NEW_TOKENS);
 
 const CONTESTS = [
-  {
-    title: "WebGPU and Vulkan on lavapipe, a software adapter",
-    ours: () => planrun("plans/lavapipe.yaml"),
-    peer: () => llamaCpp("vulkan"),
-  },
-];
+  [
+    "WebAssembly against native code",
+    ["planrun cpu", () => planrun("plans/cpu.yaml")],
+    ["llama.cpp", () => llamaCpp("cpu")],
+  ],
+  [
+    "Threads",
+    ["planrun cpu", () => planrun("plans/cpu.yaml")],
+    ["one thread", () => planrun("plans/cpu-one-thread.yaml")],
+  ],
+  [
+    "lavapipe, a software adapter",
+    ["planrun webgpu", () => planrun("plans/lavapipe.yaml")],
+    ["llama.cpp Vulkan", () => llamaCpp("vulkan")],
+  ],
+].filter(([title]) => title.includes(process.argv[2] ?? ""));
 
 console.log(
   `${cpus().length} x ${cpus()[0].model}; 135M shape, 4 bits; ${PROMPT_TOKENS} + ${NEW_TOKENS} tokens; ${ROUNDS} rounds`,
 );
-for (const { title, ours, peer } of CONTESTS) {
+for (const [title, [name, ours], [peerName, peer]] of CONTESTS) {
   const rounds = Array.from({ length: ROUNDS }, () => [ours(), peer()]);
-  console.log(`\n${title}\n\n| tokens/s | planrun | llama.cpp | ratio |\n|---|--:|--:|--:|`);
+  console.log(`\n${title}\n\n| tokens/s | ${name} | ${peerName} | ratio |\n|---|--:|--:|--:|`);
   for (const phase of ["prefill", "decode"]) {
     const sides = [0, 1].map((side) => rounds.map((round) => round[side][phase]));
     const cells = sides.map(

@@ -3,7 +3,7 @@ schema_version: 4
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 device: { backend: webgpu, device: "gpu:0" }
 fallback:
-  - { backend: webgpu, device: "software:0" }
+  - { backend: cpu, device: "cpu:0" }
 limits:
   context_tokens: 2048
 generation:

@@ -21,7 +21,7 @@ const plan = planFile({ model });
 const ABSENT = { backend: "webgpu", device: "gpu:9" };
 
 describe("generate", () => {
-  it("prints one JSON document, and reports a fallback there and on stderr", async () => {
+  it("prints one JSON document, and reports a fallback to webgpu there and on stderr", async () => {
     const { prompt, greedy, logits } = EXPECTED.gpt2;
     const args = [
       "--model",
@@ -77,7 +77,7 @@ describe("generate", () => {
     expect(await planrun(args)).toEqual({ status: 0, stdout: `${(await planrunJson(args)).text}\n`, stderr: "" });
   });
 
-  it("ends cleanly when it is interrupted, or when its reader leaves", async () => {
+  it("ends cleanly on webgpu when it is interrupted, or when its reader leaves", async () => {
     const long = editedModel("llama-tied", { "config.json": withKeys({ max_position_embeddings: 4096 }) });
     const args = [
       "generate",

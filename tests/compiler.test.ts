@@ -1,10 +1,10 @@
 import { describe, expect, it } from "vitest";
+import { GraphBuilder } from "../src/graph/builder.js";
 import { addDims, bindDim, multiplyDims } from "../src/graph/dim.js";
-import { Graph } from "../src/graph/graph.js";
 import { BACKEND_ENGINES, compileGraph, REFERENCE_ENGINE, runGraph } from "./support/devices.js";
 
 function graphOf(build) {
-  const graph = new Graph();
+  const graph = new GraphBuilder();
   graph.output("y", build(graph));
   return graph;
 }
@@ -23,7 +23,7 @@ it.each([
   ["all f32 or all i32", (g) => g.add(g.input("a", [1]), g.input("b", [1], "i32"))],
   ["is not a dim", (g) => g.input("a", [-1])],
   ["used twice", (g) => g.add(g.input("a", [1]), g.param("a", [1]))],
-  ["not a tensor of this graph", (g) => g.add(g.input("a", [1]), new Graph().input("b", [1]))],
+  ["not a tensor of this graph", (g) => g.add(g.input("a", [1]), new GraphBuilder().input("b", [1]))],
 ])("refuses to build: %s", (says, build) => expect(() => graphOf(build)).toThrow(says));
 
 it.each([
@@ -69,7 +69,7 @@ describe.each(BACKEND_ENGINES)("on $name", (engine) => {
   });
 
   it("an output may be an input, a param, a constant, or a value that is also fused on", async () => {
-    const graph = new Graph();
+    const graph = new GraphBuilder();
     const input = graph.input("x", [6]);
     const doubled = graph.mul(input, 2);
     const outputs = {

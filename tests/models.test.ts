@@ -1,10 +1,10 @@
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
-import { describe, expect, it } from "vitest";
+import { beforeEach, describe, expect, it, vi } from "vitest";
 import { floatToHalf, halfToFloat } from "../src/graph/half.js";
 import { FAMILIES } from "../src/models/families/index.js";
 import { HARDWARE_GEOMETRIES } from "../src/planner/target.js";
-import { DEVICES, profileOf, WEBGPU } from "./support/devices.js";
+import { CPU, DEVICES, profileOf, WEBGPU } from "./support/devices.js";
 import {
   EXPECTED,
   editedModel,
@@ -35,13 +35,18 @@ const hardware = {
   devices: [profileOf(WEBGPU, { geometries: HARDWARE_GEOMETRIES })],
 };
 const SETUPS = [
-  ...DEVICES.map((device) => ({ device })),
-  { device: WEBGPU, device_profile: scratchFile("hardware.json", JSON.stringify(hardware)) },
+  ...DEVICES.map((device) => [device.backend, { device }, ""]),
+  [
+    "webgpu with hardware geometries",
+    { device: WEBGPU, device_profile: scratchFile("hardware.json", JSON.stringify(hardware)) },
+    "",
+  ],
+  ["cpu without relaxed SIMD", { device: CPU }, "0"],
 ];
 
-describe.each(
-  SETUPS.map((keys) => [keys.device.backend + (keys.device_profile ? " with hardware geometries" : ""), keys]),
-)("on %s", (_, keys) => {
+describe.each(SETUPS)("on %s", (_, keys, relaxed) => {
+  beforeEach(() => void vi.stubEnv("PLANRUN_RELAXED_SIMD", relaxed));
+
   it.each(NAMES)("%s gives transformers' logits and greedy tokens, over several prefill chunks", (name) =>
     withModel(modelPath(name), { ...keys, limits: { prefill_chunk_tokens: 16 } }, async (session) => {
       const { prompt, logits, greedy, "greedy_with_penalty_1.8": penalized } = EXPECTED[name];

@@ -25,7 +25,7 @@ const EVERY_KEY = `${HEAD}
 $schema: ../schemas/plan.schema.json
 extends: base.yaml
 model: { source: acme/tiny, revision: v1, file: model.safetensors }
-fallback: [{ backend: reference, device: "cpu:0" }]
+fallback: [{ backend: auto, device: fastest }]
 device_profile: machine.json
 device_policy: { allow: [webgpu], deny: [reference], prefer: ["webgpu/gpu:0"], strategy: benchmark }
 topology: { tensor: 2 }

@@ -4,7 +4,6 @@ import type { Kernel } from "../kernels/kernel.js";
 import type { Region } from "../planner/program.js";
 import type { Backend, BufferRange, Read } from "./backends/backend.js";
 import { openReference } from "./backends/reference.js";
-import { openWebGpu } from "./backends/webgpu.js";
 
 /** Everything that was asked of a device, counted where it is asked. */
 export interface DeviceCounters {
@@ -19,6 +18,12 @@ export interface DeviceCounters {
   dispatches: number;
   bytesWritten: number;
   bytesRead: number;
+}
+
+export interface DeviceOptions {
+  /** WebGPU features to enable. */
+  readonly features?: readonly string[];
+  readonly onNotice?: (message: string) => void;
 }
 
 /** A backend behind one allocator and one kernel cache. */
@@ -39,22 +44,28 @@ export class Device {
   };
   readonly #backend: Backend;
   readonly #buffers = new Map<unknown, Region>();
-  readonly #kernels = new Map<string, Promise<unknown>>();
+  readonly #kernels = new Map<string, { compiled: Promise<unknown>; users: number }>();
 
   private constructor(profile: DeviceProfile, backend: Backend) {
     this.profile = profile;
     this.#backend = backend;
   }
 
-  static async open(host: Host, profile: DeviceProfile, features: readonly string[] = []): Promise<Device> {
-    return new Device(
-      profile,
-      profile.backend === "webgpu" ? await openWebGpu(host, profile, features) : openReference(host),
-    );
+  static async open(
+    host: Host,
+    profile: DeviceProfile,
+    { features = [], onNotice }: DeviceOptions = {},
+  ): Promise<Device> {
+    // Each backend brings its own code generator, so only the one in use is loaded.
+    if (profile.backend === "webgpu")
+      return new Device(profile, await (await import("./backends/webgpu.js")).openWebGpu(host, profile, features));
+    if (profile.backend === "cpu")
+      return new Device(profile, (await import("./backends/cpu/backend.js")).openCpu(host, profile, onNotice));
+    return new Device(profile, openReference(host));
   }
 
-  async allocate(region: Region): Promise<unknown> {
-    const buffer = await this.#backend.createBuffer(region);
+  async allocate(region: Region, beside?: unknown): Promise<unknown> {
+    const buffer = await this.#backend.createBuffer(region, beside);
     this.#buffers.set(buffer, region);
     this.counters.allocations++;
     this.#count(region, 1);
@@ -74,14 +85,19 @@ export class Device {
     this.#backend.write(buffer, offset, bytes);
   }
 
+  /** A kernel stays compiled until each who asked for it has released it. */
   compile(kernel: Kernel): Promise<unknown> {
-    let compiled = this.#kernels.get(kernel.key);
-    if (!compiled) {
-      this.counters.compiles++;
-      compiled = this.#backend.compile(kernel);
-      this.#kernels.set(kernel.key, compiled);
-    }
-    return compiled;
+    const entry = this.#kernels.get(kernel.key) ?? { compiled: this.#backend.compile(kernel), users: 0 };
+    if (entry.users++ === 0) this.counters.compiles++;
+    this.#kernels.set(kernel.key, entry);
+    return entry.compiled;
+  }
+
+  releaseKernel(kernel: Kernel): void {
+    const entry = this.#kernels.get(kernel.key);
+    if (!entry || --entry.users > 0) return;
+    this.#kernels.delete(kernel.key);
+    this.#backend.release?.(kernel);
   }
 
   bind(kernel: unknown, buffers: readonly BufferRange<unknown>[], dims: unknown): unknown {

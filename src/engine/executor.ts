@@ -15,6 +15,8 @@ export interface RunRequest {
   readonly dims?: Readonly<Record<string, number>>;
   /** The outputs to bring back. Default: all. */
   readonly outputs?: readonly string[];
+  /** If given, each step is a submission of its own, and this is told how long it took. */
+  readonly onKernel?: (kernel: Kernel, milliseconds: number) => void;
 }
 
 /** The bytes of each state region. */
@@ -50,6 +52,7 @@ export class Executor {
     const regions = await RegionSet.allocate(
       device,
       program.regions.filter((region) => !isPersistent(region)),
+      store.regions,
     );
     const executor = new Executor(device, program, store, regions);
     for (const step of program.variants.flatMap(({ segments }) => segments.flatMap(({ steps }) => steps))) {
@@ -88,7 +91,12 @@ export class Executor {
       const active: unknown[] = [];
       for (const step of steps) {
         const bound = this.#bound.get(step);
-        if (bound && rowCount(bound.kernel.rows, dims) > 0) active.push(bound.handle);
+        if (!bound || rowCount(bound.kernel.rows, dims) === 0) continue;
+        if (request.onKernel) {
+          const started = performance.now();
+          await this.#device.submit([bound.handle], dims, []);
+          request.onKernel(bound.kernel, performance.now() - started);
+        } else active.push(bound.handle);
       }
       await this.#device.submit(active, dims, reads);
     }
@@ -122,6 +130,7 @@ export class Executor {
 
   dispose(): void {
     this.#regions.dispose();
+    for (const kernel of this.program.kernels) this.#device.releaseKernel(kernel);
   }
 
   #writeInputs({ manifest }: Variant, { inputs }: RunRequest, dims: Int32Array): void {

@@ -1,9 +1,15 @@
 /** The part of the public API that is the same on every host. */
 
 export type { HirModule } from "../graph/blocks.js";
+export type { Tensor } from "../graph/builder.js";
+export type { Dim, DimValues, Shape } from "../graph/dim.js";
+export type { DType } from "../graph/format.js";
+export { Graph, type Operand, type ReduceOptions } from "../graph/graph.js";
+export type { TensorArray, TensorValue } from "../graph/param.js";
 export { type ErrorCode, PlanrunError } from "../host/errors.js";
 export type { ModelReference, Progress } from "../host/host.js";
 export type { DeviceProfile, DeviceSpec, Profile } from "../host/profile.js";
+export type { Kernel } from "../kernels/kernel.js";
 export type { ChatMessage } from "../models/chat.js";
 export type { Model } from "../models/model.js";
 export type { DeviceCapabilities, SessionCapabilities } from "../plan/capabilities.js";
@@ -11,9 +17,16 @@ export { type Diagnostic, PlanError } from "../plan/diagnostic.js";
 export { ExecutionPlan, type ParseOptions } from "../plan/execution-plan.js";
 export type { PlanDocument } from "../plan/schema.js";
 export type { Program } from "../planner/program.js";
+export type { DevicePolicy } from "../validate/policy.js";
 export { planExecution, type ValidatedPlan, type ValidateOptions } from "../validate/validated.js";
-export type { Fallback, GenerationResult, GenerationStats, Reply, ReplyChunk } from "./generation/reply.js";
+export { DeviceFallbackError, type Fallback } from "./fallback.js";
+export type { GenerationResult, GenerationStats, Reply, ReplyChunk } from "./generation/reply.js";
 export type { GenerateOptions } from "./generation/settings.js";
+export type { DeviceRef, DeviceReport } from "./graphs/choice.js";
+export type { DeviceChain, Executable, Outputs, RunResult } from "./graphs/graph-devices.js";
+export type { JitConfig, JitStats, KernelTime } from "./graphs/jit-runtime.js";
+export type { Tensors } from "./graphs/signature.js";
 export type { LoadOptions } from "./load.js";
+export type { Measurement } from "./measure.js";
 export type { OpenOptions } from "./placement.js";
 export type { Session } from "./session.js";

@@ -1,81 +1,178 @@
-import { type ErrorCode, PlanrunError } from "../host/errors.js";
+import type { PlanrunError } from "../host/errors.js";
 import type { Host, TransferOptions } from "../host/host.js";
-import { deviceName } from "../host/profile.js";
+import { type DeviceProfile, type DeviceSpec, deviceName } from "../host/profile.js";
 import type { Model } from "../models/model.js";
 import { PlanError } from "../plan/diagnostic.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
+import { contextTokensOf } from "../planner/plan-model.js";
+import type { Program } from "../planner/program.js";
 import { type Candidate, candidates, chooseDevice, reasonOf } from "../validate/chain.js";
 import { localMachine } from "../validate/stages.js";
 import { Device } from "./device.js";
 import { Executor } from "./executor.js";
-import type { Fallback } from "./generation/reply.js";
+import { DeviceFallbackError, type Fallback, isDeviceFault } from "./fallback.js";
+import { Sequence } from "./generation/sequence.js";
+import { compareTrials, type Trial, timeTrial } from "./measure.js";
 import { WeightStore } from "./weight-store.js";
 
 export interface OpenOptions extends TransferOptions {
-  /** Called for each device of the plan's chain that is passed over. */
+  /** Called for each device of the plan's chain that is passed over at load, or left in mid-generation. */
   readonly onFallback?: (fallback: Fallback) => void;
 }
 
-/** A model, loaded on one device. */
-export interface Placement {
+/** A model on one device. */
+export interface Seat {
+  readonly spec: DeviceSpec;
   readonly device: Device;
-  readonly executor: Executor;
-  readonly fallbacks: readonly Fallback[];
+  readonly sequence: Sequence;
 }
 
-/** The failures that are one device's own, which the next device may not have. */
-const DEVICE_FAULTS: readonly ErrorCode[] = [
-  "device_unavailable",
-  "device_lost",
-  "device_error",
-  "out_of_memory",
-  "compile_failed",
-];
+const GREEDY = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, seed: 0 };
+const TRIAL_TOKENS = 4;
+/** Measuring means loading, so a device that the cost model puts this far behind the best is not measured. */
+const HOPELESS = 30;
+/** Wide enough for the cpu backend's quantized activations, and far below what a wrong kernel gives. */
+const LOGIT_TOLERANCE = 0.2;
 
-async function load(
-  host: Host,
-  plan: ExecutionPlan,
-  model: Model,
-  { profile, program }: Required<Candidate>,
-  options: TransferOptions,
-) {
-  const device = await Device.open(host, profile, plan.requiredDeviceCapabilities.features);
-  try {
-    const store = await WeightStore.allocate(host, device, program);
-    const executor = await Executor.create(device, program, store);
-    await model.files.fetch(model.weightFiles, options);
-    await store.load(model.params, options);
-    return { device, executor };
-  } catch (error) {
-    await device.dispose();
-    throw error;
+/** Keeps a model on the first device of its plan's chain that works, and moves it on when that one fails. */
+export class Placement {
+  readonly fallbacks: Fallback[] = [];
+  readonly #host: Host;
+  readonly #plan: ExecutionPlan;
+  readonly #model: Model;
+  readonly #options: OpenOptions;
+  #chain: Iterator<Candidate> = [].values();
+  #seat: Seat | undefined;
+  /** Set once the chain is used up. */
+  #exhausted: PlanrunError | undefined;
+
+  private constructor(host: Host, plan: ExecutionPlan, model: Model, options: OpenOptions) {
+    this.#host = host;
+    this.#plan = plan;
+    this.#model = model;
+    this.#options = options;
   }
-}
 
-/** Loads a model on the first device of the plan's chain that this machine has, that can hold it, and that works. */
-export async function place(host: Host, plan: ExecutionPlan, model: Model, options: OpenOptions): Promise<Placement> {
-  const { data, source } = internalsOf(plan);
-  const fallbacks: Fallback[] = [];
-  const refused: Candidate[] = [];
-  let failure: PlanrunError | undefined;
-  for (const candidate of candidates(data, await localMachine(host, plan), model.graph)) {
-    options.signal?.throwIfAborted();
-    if (fallbacks.length > 0) options.onFallback?.(fallbacks[fallbacks.length - 1]);
-    if (candidate.findings.length > 0) {
-      refused.push(candidate);
-      fallbacks.push({ ...candidate.spec, reason: reasonOf(candidate) });
-      continue;
+  static async open(host: Host, plan: ExecutionPlan, model: Model, options: OpenOptions): Promise<Placement> {
+    const { data } = internalsOf(plan);
+    const placement = new Placement(host, plan, model, options);
+    const chain = candidates(data, await localMachine(host, plan), model.graph);
+    placement.#chain =
+      data.device_policy?.strategy === "benchmark" ? (await placement.#measured([...chain])).values() : chain;
+    await placement.#advance(undefined, options.signal);
+    return placement;
+  }
+
+  /** The device in use, or the last that was. */
+  get seat(): Seat {
+    return this.#seat as Seat;
+  }
+
+  /** Moves to the next device after `error`, or throws if the error is not the device's or there is no other. */
+  async recover(error: unknown, position: number): Promise<void> {
+    if (this.#exhausted) throw this.#exhausted;
+    if (!isDeviceFault(error)) throw error;
+    this.fallbacks.push({ ...this.seat.spec, reason: error.message, position });
+    await this.seat.device.dispose();
+    // The load is not the aborting caller's alone, since every later call needs it too.
+    await this.#advance(error, undefined);
+  }
+
+  dispose(): Promise<void> {
+    return this.seat.device.dispose();
+  }
+
+  async #advance(earlier: PlanrunError | undefined, signal: AbortSignal | undefined): Promise<void> {
+    const { fallbacks } = this;
+    const refused: Candidate[] = [];
+    let failure = earlier;
+    for (let next = this.#chain.next(); !next.done; next = this.#chain.next()) {
+      const candidate = next.value;
+      signal?.throwIfAborted();
+      if (fallbacks.length > 0) this.#options.onFallback?.(fallbacks[fallbacks.length - 1]);
+      if (candidate.findings.length > 0) {
+        refused.push(candidate);
+        fallbacks.push({ ...candidate.spec, reason: reasonOf(candidate) });
+        continue;
+      }
+      try {
+        this.#seat = await this.#load(candidate, signal);
+        return;
+      } catch (error) {
+        if (!isDeviceFault(error)) throw error;
+        failure = error;
+        fallbacks.push({ ...candidate.spec, reason: error.message });
+      }
     }
+    if (!failure) throw new PlanError(chooseDevice(refused, false).findings.map(internalsOf(this.#plan).source.locate));
+    const isOnlyAttempt = fallbacks.length === 1 || (failure === earlier && refused.length === 0);
+    this.#exhausted = isOnlyAttempt ? failure : new DeviceFallbackError([...fallbacks], failure);
+    throw this.#exhausted;
+  }
+
+  async #load({ spec, profile, program }: Candidate, signal: AbortSignal | undefined): Promise<Seat> {
+    const [host, model] = [this.#host, this.#model];
+    const options = { ...this.#options, signal };
+    const device = await Device.open(host, profile as DeviceProfile, {
+      features: this.#plan.requiredDeviceCapabilities.features,
+      onNotice: options.onNotice,
+    });
     try {
-      return { ...(await load(host, plan, model, candidate as Required<Candidate>, options)), fallbacks };
+      const store = await WeightStore.allocate(host, device, program as Program);
+      const executor = await Executor.create(device, program as Program, store);
+      await model.files.fetch(model.weightFiles, options);
+      await store.load(model.params, options);
+      return { spec, device, sequence: new Sequence(executor, 0) };
     } catch (error) {
-      if (!(error instanceof PlanrunError && DEVICE_FAULTS.includes(error.code))) throw error;
-      failure = error;
-      fallbacks.push({ ...candidate.spec, reason: error.message });
+      await device.dispose();
+      throw error;
     }
   }
-  if (!failure) throw new PlanError(chooseDevice(refused, false).findings.map(source.locate));
-  if (fallbacks.length === 1) throw failure;
-  const attempts = fallbacks.map((fallback) => `\n  ${deviceName(fallback)}: ${fallback.reason}`).join("");
-  throw new PlanrunError(failure.code, `no device of the plan could load the model:${attempts}`, { cause: failure });
+
+  /** The chain, with the devices that were placed by estimate put in order of measured decode speed. */
+  async #measured(chain: readonly Candidate[]): Promise<Candidate[]> {
+    const best = Math.min(...chain.map(({ estimate }) => estimate ?? Number.POSITIVE_INFINITY));
+    const contenders = chain.filter(({ estimate }) => estimate !== undefined && estimate <= HOPELESS * best);
+    if (contenders.length < 2) return [...chain];
+    const trials: Trial[] = [];
+    for (const candidate of contenders) {
+      try {
+        trials.push(await this.#trial(candidate));
+      } catch (error) {
+        if (!isDeviceFault(error)) throw error;
+      }
+    }
+    const results = compareTrials(trials, LOGIT_TOLERANCE);
+    const times = results.map(
+      ({ device, seconds, agrees }) =>
+        `${deviceName(device)} ${(1000 * seconds).toFixed(1)} ms${agrees ? "" : " (its logits differ)"}`,
+    );
+    this.#options.onNotice?.(`measured ${times.join(", ")}`);
+    const winners = results
+      .filter(({ agrees }) => agrees)
+      .map(({ device }) => contenders.find(({ spec }) => spec === device) as Candidate);
+    const order = [...winners, ...contenders.filter((candidate) => !winners.includes(candidate))];
+    return chain.map((candidate) => (contenders.includes(candidate) ? (order.shift() as Candidate) : candidate));
+  }
+
+  async #trial(candidate: Candidate): Promise<Trial> {
+    const { device, sequence } = await this.#load(candidate, this.#options.signal);
+    const { graph } = this.#model;
+    const count = Math.min(TRIAL_TOKENS, contextTokensOf(internalsOf(this.#plan).data, graph));
+    try {
+      return await timeTrial(candidate.spec, 3, async () => {
+        const logits: Float32Array[] = [];
+        sequence.truncateFor([], "none");
+        for (let token = 0; token < count; token++) {
+          logits.push(
+            (await sequence.step("decode", [(token * 7919 + 1) % graph.vocabularySize], GREEDY, true))
+              ?.logits as Float32Array,
+          );
+        }
+        return logits;
+      });
+    } finally {
+      await device.dispose();
+    }
+  }
 }

@@ -12,10 +12,16 @@ export class RegionSet {
     this.#device = device;
   }
 
-  static async allocate(device: Device, regions: readonly Region[]): Promise<RegionSet> {
+  /** A region may ask to lie beside an earlier one, or beside one of `others`. */
+  static async allocate(device: Device, regions: readonly Region[], others?: RegionSet): Promise<RegionSet> {
     const set = new RegionSet(device);
     try {
-      for (const region of regions) set.#buffers.set(region.id, await device.allocate(region));
+      for (const region of regions) {
+        const beside =
+          region.beside &&
+          (others ? [set, others] : [set]).map((owner) => owner.#buffers.get(region.beside as string)).find(Boolean);
+        set.#buffers.set(region.id, await device.allocate(region, beside));
+      }
     } catch (error) {
       set.dispose();
       throw error;

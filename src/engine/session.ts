@@ -8,18 +8,19 @@ import { internalsOf } from "../plan/execution-plan.js";
 import { type ModelChoice, NO_MODEL, resolveModel } from "../validate/stages.js";
 import { demandSuitableModel, reportOf, type ValidatedPlan } from "../validate/validated.js";
 import type { DeviceCounters } from "./device.js";
+import type { Fallback } from "./fallback.js";
 import { generate } from "./generation/generate.js";
 import { type Prompt, Prompter, type Request } from "./generation/prompter.js";
-import { type Fallback, type Reply, startReply } from "./generation/reply.js";
-import { Sequence } from "./generation/sequence.js";
+import { type Reply, startReply } from "./generation/reply.js";
 import type { GenerateOptions } from "./generation/settings.js";
-import { type OpenOptions, type Placement, place } from "./placement.js";
+import { type OpenOptions, Placement } from "./placement.js";
+import { Queue } from "./queue.js";
 
 /** A loaded model. Calls run one at a time, in the order that they were made. */
 export interface Session {
   /** Where it really runs. */
   readonly device: DeviceSpec;
-  /** The devices before it in the plan's chain, and why each was passed over. */
+  /** The devices before it in the plan's chain, and why each was passed over or left. */
   readonly fallbacks: readonly Fallback[];
   readonly contextTokens: number;
   /** Continues a text, or a list of token ids. */
@@ -41,18 +42,16 @@ const CAPABILITIES: SessionCapabilities = {
 export class ModelSession implements Session {
   readonly prompter: Prompter;
   readonly #placement: Placement;
-  readonly #sequence: Sequence;
-  #queue: Promise<unknown> = Promise.resolve();
+  readonly #queue = new Queue();
   #disposal: Promise<void> | undefined;
 
   constructor(prompter: Prompter, placement: Placement) {
     this.prompter = prompter;
     this.#placement = placement;
-    this.#sequence = new Sequence(placement.executor, 0);
   }
 
   get device(): DeviceSpec {
-    return this.#placement.executor.program.device;
+    return this.#placement.seat.spec;
   }
 
   get fallbacks(): readonly Fallback[] {
@@ -64,7 +63,7 @@ export class ModelSession implements Session {
   }
 
   get counters(): Readonly<DeviceCounters> {
-    return { ...this.#placement.device.counters };
+    return { ...this.#placement.seat.device.counters };
   }
 
   generate(prompt: Prompt, options: GenerateOptions = {}): Reply {
@@ -81,7 +80,7 @@ export class ModelSession implements Session {
 
   dispose(): Promise<void> {
     // A step in flight is waited for: Dawn can crash if its device goes while it runs.
-    this.#disposal ??= this.#queue.then(() => this.#placement.device.dispose());
+    this.#disposal ??= this.#queue.add(() => this.#placement.dispose());
     return this.#disposal;
   }
 
@@ -93,10 +92,7 @@ export class ModelSession implements Session {
     return startReply(async (sink) => {
       checkpoint();
       const job = { ...this.prompter.prepare(request, options), checkpoint };
-      const turn = this.#queue.then(() => generate(this.#placement.device, this.#sequence, job, sink));
-      this.#queue = turn.catch(() => {});
-      const { stats, ...result } = await turn;
-      return { ...result, device: this.device, fallbacks: this.fallbacks, stats };
+      return this.#queue.add(() => generate(this.#placement, job, sink));
     }, options.signal);
   }
 }
@@ -121,5 +117,5 @@ export async function openModelSession(
   if (missing.length > 0) throw new PlanError(missing);
   const prompter = await Prompter.create(host, plan, model);
   options.beforeLoad?.(prompter);
-  return new ModelSession(prompter, await place(host, plan, model, options));
+  return new ModelSession(prompter, await Placement.open(host, plan, model, options));
 }

@@ -1,6 +1,6 @@
 import { quantizeAffine } from "../graph/codec.js";
 import { isPacked, roundUp, sameFormat, storedArrays, storedBytes } from "../graph/format.js";
-import { type LazyParam, lazyArray, lazyTable, type ParamData } from "../graph/param.js";
+import { type LazyParam, lazyArray, lazyTable, lazyTranspose, type ParamData } from "../graph/param.js";
 import { invariant, PlanrunError } from "../host/errors.js";
 import type { Host, TransferOptions } from "../host/host.js";
 import type { Piece, Program, Region, Slot } from "../planner/program.js";
@@ -81,10 +81,15 @@ export class WeightStore {
     return this.regions.resolve(this.#slots[index]);
   }
 
-  /** Computes the tables, and streams in every param. */
-  async load(params: ReadonlyMap<string, ParamData>, { signal, onProgress }: TransferOptions = {}): Promise<void> {
+  /** Computes the tables and streams in the params: all of them, or those named in `only`. */
+  async load(
+    params: ReadonlyMap<string, ParamData>,
+    { signal, onProgress, only }: TransferOptions & { only?: ReadonlySet<string> } = {},
+  ): Promise<void> {
     const work = this.#slots.flatMap((slot) =>
-      slot.pieces.filter(({ leaf }) => leaf.kind !== "state").map((piece) => ({ slot, piece })),
+      slot.pieces
+        .filter(({ leaf }) => leaf.kind !== "state" && (only?.has(leaf.name) ?? true))
+        .map((piece) => ({ slot, piece })),
     );
     const total = work.reduce((sum, { piece }) => sum + storedBytes(piece), 0);
     const uploader = new Uploader();
@@ -118,5 +123,9 @@ function sourceOf({ leaf, format, rows, columns }: Piece, params: ReadonlyMap<st
   if (leaf.kind === "table") return lazyTable(leaf.recipe, [rows, columns]);
   const data = params.get(leaf.name);
   if (!data) throw new PlanrunError("input_invalid", `the param "${leaf.name}" has not been set`);
-  return "read" in data ? data : lazyArray(data, [rows, columns], isPacked(format) ? "f32" : format);
+  const transposed = leaf.kind === "param" && leaf.transposed;
+  if (!("read" in data))
+    return (transposed ? lazyTranspose : lazyArray)(data, [rows, columns], isPacked(format) ? "f32" : format);
+  invariant(!transposed, `the lazy param ${leaf.name} cannot be transposed`);
+  return data;
 }

@@ -9,8 +9,8 @@ import type { TableRecipe } from "./param.js";
 export type Leaf =
   /** Given with each run. Element i of a small i32 input may give its value to the dim `decides[i]`. */
   | { readonly kind: "input"; readonly name: string; readonly decides?: readonly string[] }
-  /** Given once. A leaf with `firstRow` is a range of the param's rows. */
-  | { readonly kind: "param"; readonly name: string; readonly firstRow?: number }
+  /** Given once. The leaf may be the param's transpose, and with `firstRow`, a range of rows of that. */
+  | { readonly kind: "param"; readonly name: string; readonly transposed?: boolean; readonly firstRow?: number }
   /** Computed on the host at load. */
   | { readonly kind: "table"; readonly name: string; readonly recipe: TableRecipe; readonly firstRow?: number }
   /** Kept between runs, and updated in place. */

@@ -32,6 +32,23 @@ export function lazyArray(data: TensorArray, shape: readonly number[], format: F
   };
 }
 
+/** The transpose of an array of [columns, any] values, as rows of `columns`. */
+export function lazyTranspose(data: TensorArray, shape: readonly number[], format: Format): LazyParam {
+  const columns = shape[1];
+  const [words, stride] = [new Int32Array(data.buffer, data.byteOffset, data.length), data.length / columns];
+  return {
+    format,
+    shape,
+    async read(firstRow, rowCount, target) {
+      const result = new Int32Array(target.buffer, target.byteOffset, rowCount * columns);
+      for (let column = 0; column < columns; column++) {
+        for (let row = 0; row < rowCount; row++)
+          result[row * columns + column] = words[column * stride + firstRow + row];
+      }
+    },
+  };
+}
+
 /** How to compute a constant tensor on the host. It is data, so that a Program can carry it. */
 export interface TableRecipe {
   readonly kind: "rope";

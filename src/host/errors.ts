@@ -17,7 +17,15 @@ const REFUSAL_CODES = [
 ] as const;
 
 /** Codes for work that started and could not finish. */
-type FailureCode = "device_lost" | "device_error" | "out_of_memory" | "compile_failed" | "disposed" | "internal";
+type FailureCode =
+  | "device_lost"
+  | "device_error"
+  | "out_of_memory"
+  | "compile_failed"
+  | "all_devices_failed"
+  | "logits_invalid"
+  | "disposed"
+  | "internal";
 
 export type ErrorCode = (typeof REFUSAL_CODES)[number] | FailureCode;
 

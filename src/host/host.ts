@@ -58,9 +58,25 @@ export interface GpuInventory {
   readonly advice: string;
 }
 
+export interface WorkerHandle {
+  post(message: unknown): void;
+  terminate(): Promise<void>;
+}
+
+export interface CpuHost {
+  readonly sharedMemory: boolean;
+  usableCores(): number;
+  /** Turns relaxed SIMD on, in a runtime that has it switched off. */
+  enableRelaxedSimd(): void;
+  /** Starts a thread that hands its messages to `cpuWorker()`. It must not keep the process alive. */
+  startWorker(onEnd: (reason: string) => void): WorkerHandle;
+}
+
 /** All that the core asks of its surroundings. */
 export interface Host {
   readonly memoryBytes: number;
+  readonly cpu: CpuHost;
+  environment(name: string): string | undefined;
   /** Resolves `path` against the folder `base`, or against the working directory. */
   resolvePath(base: string | undefined, path: string): string;
   folderOf(path: string): string;

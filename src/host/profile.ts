@@ -44,6 +44,8 @@ const phaseGeometry = z
 
 const geometries = z.object({ decode: phaseGeometry, prefill: phaseGeometry }).strict();
 
+export const MAX_THREADS = 256;
+
 const flag = z.boolean().optional();
 
 const deviceProfile = z
@@ -55,10 +57,11 @@ const deviceProfile = z
       .object({ exact_completion: flag, transfers: flag, collectives: flag })
       .strict()
       .describe("A capability that is not listed counts as missing."),
-    features: z.array(z.string()).describe("WebGPU feature names."),
+    features: z.array(z.string()).describe("WebGPU feature names; for the cpu backend, simd and relaxed-simd."),
     limits: z
       .record(z.number().int().min(0))
       .describe("WebGPU limits. For one that is not listed, the planner assumes the default."),
+    threads: z.number().int().min(1).max(MAX_THREADS).optional().describe("For the cpu backend: the usable cores."),
     geometries: geometries.optional().describe("Kernel geometries. Absent: the defaults for this kind of device."),
     memory_bytes: byteSize.optional().describe("The device's memory, which WebGPU does not report."),
     reserved_bytes: byteSize.optional().describe("The part of memory_bytes that a plan may not use."),
@@ -113,4 +116,9 @@ export const DEFAULT_LIMITS = {
 
 export function limitOf(device: DeviceProfile, name: keyof typeof DEFAULT_LIMITS): number {
   return device.limits[name] ?? DEFAULT_LIMITS[name];
+}
+
+/** What a plan may use of a device's memory, if the profile says how much it has. */
+export function usableBytes({ memory_bytes, reserved_bytes = 0 }: DeviceProfile): number | undefined {
+  return memory_bytes === undefined ? undefined : Math.max(0, memory_bytes - reserved_bytes);
 }

@@ -52,16 +52,23 @@ function editDistance(left: string, right: string): number {
   return previous[right.length];
 }
 
-/** A hint for a name that is not among `allowed`: the nearest one if it looks like a slip, else the whole list. */
-export function suggest(given: unknown, allowed: readonly (string | number)[]): string {
+/** The allowed name that `given` looks like a slip for, if there is one. */
+export function nearest<Name extends string | number>(given: unknown, allowed: readonly Name[]): Name | undefined {
+  if (typeof given !== "string") return undefined;
   const fold = (name: unknown): string =>
     String(name)
       .slice(0, 64)
+      .normalize("NFKC")
       .toLowerCase()
       .replace(/[-_\s]/g, "");
-  const ranked = allowed
+  const [best] = allowed
     .map((name) => ({ name, distance: editDistance(fold(given), fold(name)) }))
     .sort((a, b) => a.distance - b.distance);
-  const near = typeof given === "string" && ranked.length > 0 && ranked[0].distance <= Math.min(3, given.length / 3);
-  return `${near ? `did you mean ${quote(ranked[0].name)}? ` : ""}allowed: ${allowed.join(", ")}`;
+  return best && best.distance <= Math.min(3, given.length / 3) ? best.name : undefined;
+}
+
+/** A hint for a name that is not among `allowed`. */
+export function suggest(given: unknown, allowed: readonly (string | number)[]): string {
+  const near = nearest(given, allowed);
+  return `${near === undefined ? "" : `did you mean ${quote(near)}? `}allowed: ${allowed.join(", ")}`;
 }

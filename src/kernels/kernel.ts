@@ -1,5 +1,6 @@
 import type { Matrix } from "../graph/format.js";
 import type { ScalarCode } from "../graph/scalar.js";
+import { digestText } from "../host/digest.js";
 import type { AttentionGeometry, LinearGeometry } from "../host/profile.js";
 
 /** A tensor that a kernel reads or writes: a matrix at a byte offset within one of its bindings. */
@@ -71,6 +72,8 @@ export const MAX_TAPS = 4;
 export interface LinearKernel extends KernelBase {
   readonly kind: "linear";
   readonly input: number;
+  /** Scratch space for the input, on a target that stages it. */
+  readonly staged?: number;
   readonly sections: readonly Section[];
   readonly geometry: LinearGeometry;
 }
@@ -94,6 +97,13 @@ export interface AttentionKernel extends KernelBase {
   readonly geometry: AttentionGeometry;
 }
 
+/** How many query heads share each read of a KV head: as many as `limit` allows, in equal groups. */
+export function sharedHeads({ heads, kvHeads }: AttentionKernel, limit: number): number {
+  let count = Math.max(1, Math.floor(limit));
+  while ((heads / kvHeads) % count !== 0) count--;
+  return count;
+}
+
 export interface SampleKernel extends KernelBase {
   readonly kind: "sample";
   readonly ports: readonly [
@@ -115,6 +125,11 @@ export type Kernel = KernelDescription & {
   /** A digest of the description. */
   readonly key: string;
 };
+
+/** From the JSON of a description. */
+export function kernelKey(text: string): string {
+  return digestText(text).slice(0, 32);
+}
 
 /** The most dims of one variant that can be run-time values. */
 export const MAX_RUNTIME_DIMS = 4;

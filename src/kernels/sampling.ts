@@ -10,13 +10,6 @@ function mix(input: number): number {
 /** Keeps an all-zero input from mixing to zero. */
 export const MIX_OFFSET = 0x9e3779b9;
 
-/** Standard Gumbel noise for one token of one draw. Every backend computes the same bits. */
-function gumbelNoise(draw: Draw, token: number): number {
-  const stream = mix(mix(mix(draw.seedLow + MIX_OFFSET) ^ draw.seedHigh) + draw.position);
-  const uniform = ((mix(mix(token + MIX_OFFSET) ^ stream) >>> 9) + 0.5) / 2 ** 23;
-  return -Math.log(-Math.log1p(-uniform));
-}
-
 export interface Draw {
   readonly position: number;
   readonly topK: number;
@@ -28,24 +21,55 @@ export interface Draw {
   readonly repetitionPenalty: number;
 }
 
+/** Scores are binned by their distance below the best, so that only the bin that a cut falls in has to be sorted. */
+const [BINS, BINS_PER_LOGIT] = [1024, 16];
+
+/** The highest score, from `floor` up, at or above which the weights add up to `goalOf(their total)`. */
+function findCut(
+  scores: Float32Array,
+  best: number,
+  floor: number,
+  weight: (score: number) => number,
+  goalOf: (total: number) => number,
+): number {
+  const binOf = (score: number): number => Math.min(BINS - 1, (best - score) * BINS_PER_LOGIT) | 0;
+  const bins = new Float64Array(BINS);
+  for (let token = 0; token < scores.length; token++)
+    if (scores[token] >= floor) bins[binOf(scores[token])] += weight(scores[token]);
+  let missing = goalOf(bins.reduce((sum, value) => sum + value));
+  let bin = 0;
+  for (; bin < BINS - 1 && bins[bin] < missing; bin++) missing -= bins[bin];
+  const inBin: number[] = [];
+  for (let token = 0; token < scores.length; token++)
+    if (scores[token] >= floor && binOf(scores[token]) === bin) inBin.push(scores[token]);
+  let least = floor;
+  for (const score of inBin.sort((a, b) => b - a)) {
+    least = score;
+    missing -= weight(score);
+    if (missing <= 0) break;
+  }
+  return least;
+}
+
 /** The least score that survives top-k, top-p and min-p. */
 function cutoff(scores: Float32Array, best: number, { topK, topP, minP, temperature }: Draw): number {
   let least = Number.NEGATIVE_INFINITY;
-  const limited = topK > 0 && topK < scores.length;
-  if (limited || topP < 1) {
-    const sorted = scores.toSorted().reverse();
-    if (limited) least = sorted[topK - 1];
-    if (topP < 1) {
-      const kept = sorted.filter((score) => score >= least);
-      const weight = (score: number): number => Math.exp((score - best) / temperature);
-      let missing = topP * kept.reduce((sum, score) => sum + weight(score), 0);
-      for (const score of kept) {
-        least = score;
-        missing -= weight(score);
-        if (missing <= 0) break;
-      }
-    }
-  }
+  if (topK > 0 && topK < scores.length)
+    least = findCut(
+      scores,
+      best,
+      least,
+      () => 1,
+      () => topK,
+    );
+  if (topP < 1)
+    least = findCut(
+      scores,
+      best,
+      least,
+      (score) => Math.exp((score - best) / temperature),
+      (total) => topP * total,
+    );
   return minP > 0 ? Math.max(least, best + temperature * Math.log(minP)) : least;
 }
 
@@ -66,10 +90,15 @@ export function chooseToken(logits: Float32Array, seen: Int32Array, draw: Draw, 
 
   const best = scores[chosen];
   const least = cutoff(scores, best, draw);
+  const stream = mix(mix(mix(draw.seedLow + MIX_OFFSET) ^ draw.seedHigh) + draw.position);
   let winning = Number.NEGATIVE_INFINITY;
   for (let token = 0; token < scores.length; token++) {
     if (scores[token] < least) continue;
-    const noisy = (scores[token] - best) / temperature + gumbelNoise(draw, token);
+    const scaled = (scores[token] - best) / temperature;
+    const bits = mix(mix(token + MIX_OFFSET) ^ stream);
+    // Gumbel noise is below -ln(u), which the leading zeros bound. That spares nearly every token its logarithms.
+    if (scaled + (Math.clz32(bits) + 1) * Math.LN2 < winning) continue;
+    const noisy = scaled - Math.log(-Math.log1p(-((bits >>> 9) + 0.5) / 2 ** 23));
     if (noisy > winning) [winning, chosen] = [noisy, token];
   }
   return chosen;

@@ -3,6 +3,7 @@ import { fileURLToPath } from "node:url";
 import { messageOf } from "../host/errors.js";
 import type { GpuAdapterEntry, GpuInventory } from "../host/host.js";
 import type { DeviceProfile } from "../host/profile.js";
+import { nodeCpu } from "./cpu.js";
 import { prepareVulkan } from "./vulkan.js";
 
 /** The process crashes if an instance is collected while one of its devices lives, so all are held here. */
@@ -12,7 +13,7 @@ const INSTALL_SCRIPT = fileURLToPath(new URL("../../scripts/install-drivers.sh",
 
 const ADVICE =
   process.platform === "linux"
-    ? `For a GPU, install its Vulkan driver. With no GPU, run \`bash ${INSTALL_SCRIPT}\` and use webgpu/software:0`
+    ? `For a GPU, install its Vulkan driver. With no GPU, use cpu/cpu:0; or for a software adapter, run \`bash ${INSTALL_SCRIPT}\``
     : "Install or update the GPU's driver";
 
 function profileOf({ info, features, limits }: GPUAdapter, device: string): DeviceProfile {
@@ -84,7 +85,7 @@ export function gpus(): Promise<GpuInventory> {
   return inventory;
 }
 
-const sleeper = new Int32Array(new SharedArrayBuffer(4));
+const sleeper = nodeCpu.sharedMemory ? new Int32Array(new SharedArrayBuffer(4)) : undefined;
 /** In milliseconds. A wait shorter than this is spun through, for the sake of latency on hardware. */
 const SPIN = 2;
 const LONGEST_NAP = 2;
@@ -102,7 +103,7 @@ export async function awaitGpu<T>(work: Promise<T>): Promise<T> {
   const started = performance.now();
   for (await nextTurn(); !settled; await nextTurn()) {
     const waited = performance.now() - started;
-    if (waited > SPIN) Atomics.wait(sleeper, 0, 0, Math.min(waited / 32, LONGEST_NAP));
+    if (sleeper && waited > SPIN) Atomics.wait(sleeper, 0, 0, Math.min(waited / 32, LONGEST_NAP));
   }
   return work;
 }

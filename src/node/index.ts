@@ -1,9 +1,13 @@
+import { HostedGraphDevices } from "../engine/graphs/graph-devices.js";
+import { HostedJitRuntime, type JitConfig } from "../engine/graphs/jit-runtime.js";
 import { type LoadOptions, load } from "../engine/load.js";
 import type { OpenOptions } from "../engine/placement.js";
 import { openModelSession, type Session } from "../engine/session.js";
+import type { Graph } from "../graph/graph.js";
 import type { ModelReference } from "../host/host.js";
 import type { Model } from "../models/model.js";
 import type { ExecutionPlan } from "../plan/execution-plan.js";
+import type { DevicePolicy } from "../validate/policy.js";
 import { type ValidatedPlan, type ValidateOptions, validate } from "../validate/validated.js";
 import { nodeHost } from "./host.js";
 
@@ -26,4 +30,26 @@ export function openSession(
   options: OpenOptions = {},
 ): Promise<Session> {
   return openModelSession(nodeHost, validated, model, options);
+}
+
+/** One graph, compiled for each device when it is first needed there. */
+export class GraphDevices extends HostedGraphDevices {
+  /** Takes the graph as it stands. The environment's PLANRUN_ variables narrow and reorder `policy`. */
+  static async create(graph: Graph, policy: DevicePolicy = {}): Promise<GraphDevices> {
+    return new GraphDevices(nodeHost, await HostedGraphDevices.survey(nodeHost), graph, policy);
+  }
+
+  /** With the environment's lists as its `policy`. */
+  static async fromEnv(graph: Graph): Promise<GraphDevices> {
+    const machine = await HostedGraphDevices.survey(nodeHost);
+    const { allow, deny, prefer } = machine.steering ?? {};
+    return new GraphDevices(nodeHost, machine, graph, { allow, deny, prefer });
+  }
+}
+
+/** Executes compiled kernels on one device, and counts what that takes. */
+export class JitRuntime extends HostedJitRuntime {
+  constructor(config: JitConfig = {}) {
+    super(nodeHost, config);
+  }
 }

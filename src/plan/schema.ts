@@ -1,5 +1,6 @@
 import { z } from "zod/v3";
 import { byteSize } from "../host/byte-size.js";
+import { MAX_THREADS } from "../host/profile.js";
 
 export const SCHEMA_VERSION = 4;
 
@@ -27,8 +28,10 @@ const flag = (fallback: boolean, description: string) => defaulted(z.boolean(), 
 const name = z.string().regex(/\S/, "must not be blank");
 
 const device = strict({
-  backend: name.describe("webgpu, or reference (plain loops, for tests)."),
-  device: name.describe("For webgpu: gpu:N (hardware only) or software:N. For reference: cpu:0."),
+  backend: name.describe("webgpu, cpu, auto, or reference (plain loops, for tests)."),
+  device: name.describe(
+    "For webgpu: gpu:N (hardware only) or software:N. For cpu and reference: cpu:0. For auto: fastest.",
+  ),
 });
 
 const model = z.union([
@@ -144,7 +147,7 @@ const limits = strict({
   kv_dtype: defaulted(z.enum(["f32", "f16", "q8"]), "f16", "How keys and values are stored."),
   device_memory_bytes: optional(byteSize, "Every buffer on one device, together."),
   host_memory_bytes: optional(byteSize, "What the engine keeps in host memory."),
-  threads: optional(integer(1), "Threads of the cpu backend. Default: the usable cores."),
+  threads: optional(integer(1).max(MAX_THREADS), "Threads of the cpu backend. Default: the usable cores."),
   dims: optional(z.record(integer(0)), "Bounds or values for a tensor graph's symbolic dims."),
 });
 
@@ -201,7 +204,11 @@ export const ownKeys = {
   $schema: optional(z.string(), "For editors."),
   extends: optional(name, "The path of a base plan."),
   model: optional(model, "A folder, a file, or a hub id as org/repo[@revision]."),
-  fallback: defaulted(z.array(device), [], "Devices tried in order when device cannot be had or cannot hold the plan."),
+  fallback: defaulted(
+    z.array(device),
+    [],
+    "Devices tried in order when device cannot be had, cannot hold the plan, or is lost.",
+  ),
   device_profile: optional(name, "The path of the profile of the machine that this plan is for."),
   device_policy: optional(devicePolicy, "Steers backend: auto."),
   rank_devices: optional(z.array(device), "One device per rank."),

@@ -1,10 +1,9 @@
 import type { DeviceSpec } from "../host/profile.js";
 import { quote, suggest } from "../host/text.js";
+import { BACKENDS, EXAMPLE_SELECTORS, isSelector } from "./device-names.js";
 import { type Finding, fault, type Path, warning } from "./diagnostic.js";
 import { findingsOf } from "./issues.js";
 import { type PlanData, planSchema, UNSUPPORTED_KEYS } from "./schema.js";
-
-export const BACKENDS = ["webgpu", "reference"];
 
 /** A rule sees the top-level keys that are well formed, so that one fault does not hide another. */
 type Rule = (plan: Partial<PlanData>) => Iterable<Finding>;
@@ -100,16 +99,46 @@ export function deviceChain({ device, fallback = [] }: Partial<PlanData>): Place
   return device ? [{ spec: device, path: ["device"] }, ...rest] : rest;
 }
 
-function* knownBackends(plan: Partial<PlanData>): Iterable<Finding> {
+function namedDevices(plan: Partial<PlanData>): PlacedDevice[] {
   const { rank_devices = [], drafting } = plan;
   const named = [...deviceChain(plan), ...rank_devices.map((spec, index) => ({ spec, path: ["rank_devices", index] }))];
   if (drafting?.mode === "external" && drafting.placement.mode === "device") {
     named.push({ spec: drafting.placement.device, path: ["drafting", "placement", "device"] });
   }
-  for (const { spec, path } of named) {
+  return named;
+}
+
+function* knownBackends(plan: Partial<PlanData>): Iterable<Finding> {
+  for (const { spec, path } of namedDevices(plan)) {
     if (BACKENDS.includes(spec.backend)) continue;
     const message = `planrun has no backend ${quote(spec.backend)}`;
     yield warning("unknown_backend", [...path, "backend"], message, suggest(spec.backend, BACKENDS));
+  }
+}
+
+function* devicePolicy(plan: Partial<PlanData>): Iterable<Finding> {
+  const { device_policy: policy, limits } = plan;
+  for (const key of ["allow", "deny", "prefer"] as const) {
+    for (const [index, selector] of policy?.[key]?.entries() ?? []) {
+      if (isSelector(selector)) continue;
+      yield fault(
+        "unknown_device",
+        ["device_policy", key, index],
+        `${quote(selector)} is no backend or device`,
+        suggest(selector, EXAMPLE_SELECTORS),
+      );
+    }
+  }
+  const named = namedDevices(plan).map(({ spec }) => spec.backend);
+  if (!plan.device || named.includes("auto")) return;
+  if (policy)
+    yield warning("no_effect", ["device_policy"], "device_policy has no effect unless a device has backend auto");
+  if (limits?.threads !== undefined && !named.includes("cpu")) {
+    yield warning(
+      "no_effect",
+      ["limits", "threads"],
+      "limits.threads has no effect unless a device has backend cpu or auto",
+    );
   }
 }
 
@@ -121,6 +150,7 @@ const RULES: readonly Rule[] = [
   arenaAlignment,
   idleLookahead,
   knownBackends,
+  devicePolicy,
 ];
 
 function refine(finding: Finding): Finding {

@@ -1,5 +1,5 @@
 import { bindDim, elementCount } from "../graph/dim.js";
-import { isPacked, matrixOf } from "../graph/format.js";
+import { isPacked, matrixOf, storedBytes } from "../graph/format.js";
 import { Indexing } from "../graph/indexing.js";
 import type { OpNode } from "../graph/node.js";
 import { opNamed } from "../graph/ops/index.js";
@@ -9,19 +9,27 @@ import { type Scalar, ScalarBuilder } from "../graph/scalar.js";
 import { PlanrunError } from "../host/errors.js";
 import type { PhaseGeometry } from "../host/profile.js";
 import type { Body, KernelDescription, Operand, Tap } from "../kernels/kernel.js";
+import { stagingOf } from "../kernels/staging.js";
 import type { BoundGraph } from "./binding.js";
 import type { Dataflow } from "./dataflow.js";
 import { type Cluster, type FusedGroup, membersOf } from "./group.js";
 import type { LirTemplate } from "./template.js";
 
-/** What a binding of a kernel refers to: a slot, the memory of an input or an arena value, or the step's scratch. */
-export type BufferName = { readonly slot: number } | { readonly node: number } | { readonly scratch: true };
+/** Memory that a kernel needs only while it runs. With `beside`, it should lie near that binding. */
+export interface Scratch {
+  readonly scratchBytes: number;
+  readonly beside?: number;
+}
+
+/** What a binding of a kernel refers to: a slot, the memory of an input or an arena value, or scratch. */
+export type BufferName = { readonly slot: number } | { readonly node: number } | Scratch;
 
 export interface DescribeContext {
   readonly flow: Dataflow;
   readonly bound: BoundGraph;
   readonly homes: LirTemplate["homes"];
   readonly geometry: PhaseGeometry;
+  readonly stagesInputs: boolean;
 }
 
 /** The operands and bindings of one kernel, numbered as they are first used, so that like layers come out alike. */
@@ -52,10 +60,12 @@ class OperandTable {
     });
   }
 
-  scratch(shape: readonly number[]): number {
+  scratch(shape: readonly number[], besideOperand?: number): number {
+    const matrix = matrixOf("f32", shape);
+    const beside = besideOperand === undefined ? undefined : this.operands[besideOperand].binding;
     return intern(this.operands, {
-      ...matrixOf("f32", shape),
-      binding: this.#binding({ scratch: true }, true),
+      ...matrix,
+      binding: this.#binding({ scratchBytes: storedBytes(matrix), beside }, true),
       offset: 0,
     });
   }
@@ -73,7 +83,7 @@ function intern<T>(list: T[], item: T): number {
   return index >= 0 ? index : list.push(item) - 1;
 }
 
-/** The work items of a cluster: `rows` of `width` elements, each item `span` of them; or one item a row, if `perRow`. */
+/** The elements that a cluster runs over. */
 interface Grid {
   readonly rows: number;
   readonly width: number;
@@ -163,7 +173,13 @@ function describeLinear(context: DescribeContext, table: OperandTable, clusters:
     const width = bound.shapeOf(linearOf(cluster)).at(-1) as number;
     return { columns: width / cluster.span, ...buildBody(context, table, cluster, { rows, width }) };
   });
-  return { kind: "linear", rows: bound.rowsOf(first, rows), input, sections, geometry: geometry.linear };
+  const weights = sections.flatMap(({ taps }) => taps.map(({ operand }) => operand));
+  const { rowBytes } = stagingOf(
+    depth,
+    weights.map((operand) => table.operands[operand].format),
+  );
+  const staged = context.stagesInputs ? table.scratch([rows, rowBytes / 4], weights[0]) : undefined;
+  return { kind: "linear", rows: bound.rowsOf(first, rows), input, staged, sections, geometry: geometry.linear };
 }
 
 function describeSpecifics(
@@ -218,9 +234,11 @@ function describeSpecifics(
       threadsPerRow: geometry.reduce_threads,
     };
   }
-  const width = elementCount(domain.slice(1));
-  const { body } = buildBody(context, table, cluster, { rows: leading, width });
-  return { kind: "map", rows: bound.rowsOf(root, leading), columns: width / cluster.span, body };
+  // A vector of fixed length is one row, so that its elements are neighbouring columns.
+  const rows = domain.length === 1 && !bound.rowsOf(root, leading).runtime ? 1 : leading;
+  const width = elementCount(domain) / rows;
+  const { body } = buildBody(context, table, cluster, { rows, width });
+  return { kind: "map", rows: bound.rowsOf(root, rows), columns: width / cluster.span, body };
 }
 
 /** The kernel of one group under one binding, or nothing if all its results are empty. */

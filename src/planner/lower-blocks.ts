@@ -1,6 +1,6 @@
 import type { AttentionBlock, Block, HirModule, MlpBlock, Norm, Projection, Weight } from "../graph/blocks.js";
+import { GraphBuilder, type Tensor } from "../graph/builder.js";
 import { type Format, roundUp } from "../graph/format.js";
-import { Graph, type Tensor } from "../graph/graph.js";
 import type { GraphData } from "../graph/node.js";
 import { DRAW_FIELDS, SETTING_FIELDS } from "../graph/ops/sequence.js";
 
@@ -22,7 +22,7 @@ export interface LoweringOptions {
  * The outputs are `next_tokens` and `logits`.
  */
 class Lowering {
-  readonly graph = new Graph();
+  readonly graph = new GraphBuilder();
   readonly #options: LoweringOptions;
   readonly #shared = new Map<string, Tensor>();
   readonly #tokens = this.graph.input("tokens", ["rows"], "i32");

@@ -1,4 +1,5 @@
 import type { GraphData } from "../graph/node.js";
+import type { AttrsOf } from "../graph/ops/index.js";
 import { PlanrunError } from "../host/errors.js";
 import { Dataflow, opOf } from "./dataflow.js";
 import { type RewriteRule, rewrite } from "./rewrite.js";
@@ -6,6 +7,23 @@ import { splitLargeMatrices } from "./split.js";
 
 const expandComposite: RewriteRule = (graph, node, inputs) =>
   node.op === "leaf" ? undefined : opOf(node)?.expand?.(graph, inputs, node.attrs);
+
+/** A param that is only ever read transposed is stored so, and not transposed again on every run. */
+function transposeAtLoad(flow: Dataflow): RewriteRule {
+  return (graph, node) => {
+    const source = flow.nodes[node.inputs[0]];
+    if (
+      node.op !== "transpose" ||
+      source.op !== "leaf" ||
+      source.leaf.kind !== "param" ||
+      source.format !== source.dtype
+    )
+      return undefined;
+    const isSoleUse = flow.uses[node.inputs[0]].length === 1 && !flow.outputs.has(node.inputs[0]);
+    const swaps = String((node.attrs as AttrsOf<"transpose">).order) === "1,0";
+    return isSoleUse && swaps ? graph.leaf({ ...source.leaf, transposed: true }, node.shape, source.format) : undefined;
+  };
+}
 
 /** Updating in place is sound only if nothing else reads the value that is overwritten. */
 function checkUpdates(flow: Dataflow): void {
@@ -22,6 +40,7 @@ function checkUpdates(flow: Dataflow): void {
 export function preprocess(source: GraphData, regionBytes: number): GraphData {
   let graph = source;
   while (graph.nodes.some((node) => opOf(node)?.expand)) graph = rewrite(graph, expandComposite);
+  graph = rewrite(graph, transposeAtLoad(new Dataflow(graph)));
   graph = rewrite(graph, splitLargeMatrices(regionBytes));
   const flow = new Dataflow(graph);
   graph = rewrite(graph, undefined, (target, value, node) =>

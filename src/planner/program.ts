@@ -3,7 +3,7 @@ import type { Leaf } from "../graph/node.js";
 import type { DeviceSpec, Phase } from "../host/profile.js";
 import type { Kernel, Rows } from "../kernels/kernel.js";
 
-export const REGION_KINDS = ["weight", "table", "state", "arena", "input", "uniform", "readback"] as const;
+export const REGION_KINDS = ["weight", "table", "state", "arena", "scratch", "input", "uniform", "readback"] as const;
 export type RegionKind = (typeof REGION_KINDS)[number];
 
 /** One device buffer. The regions of a Program are all that it allocates. */
@@ -11,6 +11,8 @@ export interface Region {
   readonly id: string;
   readonly kind: RegionKind;
   readonly bytes: number;
+  /** The region that this one should share a memory with, on a device that has several. */
+  readonly beside?: string;
 }
 
 export interface Range {

@@ -1,11 +1,11 @@
-import { Graph, type Tensor } from "../graph/graph.js";
+import { GraphBuilder, type Tensor } from "../graph/builder.js";
 import type { GraphData, Node } from "../graph/node.js";
 import { opNamed } from "../graph/ops/index.js";
 
 /** Builds a node's replacement from its rewritten inputs, or returns nothing to keep the node. */
-export type RewriteRule = (graph: Graph, node: Node, inputs: readonly Tensor[]) => Tensor | undefined;
+export type RewriteRule = (graph: GraphBuilder, node: Node, inputs: readonly Tensor[]) => Tensor | undefined;
 
-export function copyNode(graph: Graph, node: Node, inputs: readonly Tensor[]): Tensor {
+export function copyNode(graph: GraphBuilder, node: Node, inputs: readonly Tensor[]): Tensor {
   return node.op === "leaf"
     ? graph.leaf(node.leaf, node.shape, node.format)
     : graph.applyUntyped(node.op, inputs, node.attrs);
@@ -25,14 +25,14 @@ function liveNodes({ nodes, outputs }: GraphData): boolean[] {
 
 /**
  * The one driver of graph passes: it offers each live node to `rule`, in order, and drops the rest. The result is
- * built through `Graph`, so every shape rule checks every pass.
+ * built through `GraphBuilder`, so every shape rule checks every pass.
  */
 export function rewrite(
   source: GraphData,
   rule?: RewriteRule,
-  finishOutput?: (graph: Graph, value: Tensor, node: number) => Tensor,
+  finishOutput?: (graph: GraphBuilder, value: Tensor, node: number) => Tensor,
 ): GraphData {
-  const graph = new Graph();
+  const graph = new GraphBuilder();
   const live = liveNodes(source);
   const replaced: Tensor[] = [];
   for (const [id, node] of source.nodes.entries()) {

@@ -1,12 +1,11 @@
 import { elementCount } from "../graph/dim.js";
 import { dtypeOf, matrixOf, storedBytes } from "../graph/format.js";
 import type { TensorType } from "../graph/ops/op.js";
-import { digestText } from "../host/digest.js";
-import { type Kernel, type KernelDescription, MAX_RUNTIME_DIMS } from "../kernels/kernel.js";
+import { type Kernel, type KernelDescription, kernelKey, MAX_RUNTIME_DIMS } from "../kernels/kernel.js";
 import { RegionAllocator } from "./allocator.js";
 import { type Binding, BoundGraph } from "./binding.js";
-import { Dataflow, opOf } from "./dataflow.js";
-import { describeKernel } from "./describe.js";
+import { Dataflow } from "./dataflow.js";
+import { type BufferName, describeKernel } from "./describe.js";
 import type { BindingManifest, Lifetime, ManifestEntry, Program, Range, Region, Segment, Step } from "./program.js";
 import { BINDING_ALIGNMENT, type Target } from "./target.js";
 import type { LirTemplate } from "./template.js";
@@ -57,7 +56,7 @@ export function specialize(
   const { phase = "prefill" } = binding;
   const flow = new Dataflow(graph);
   const bound = new BoundGraph(graph, binding);
-  const context = { flow, bound, homes, geometry: target.geometries[phase] };
+  const context = { flow, bound, homes, geometry: target.geometries[phase], stagesInputs: target.stagesInputs };
   const arena = new RegionAllocator("arena", target.regionBytes, Math.max(options.arenaAlignment, 16));
   const inputSpace = new RegionAllocator("input", target.regionBytes, BINDING_ALIGNMENT);
   const readbackSpace = new RegionAllocator("readback", target.regionBytes, BINDING_ALIGNMENT);
@@ -78,14 +77,21 @@ export function specialize(
   const kernels = new Map<string, Kernel>();
   const keyOf = (description: KernelDescription): string => {
     const text = JSON.stringify(description);
-    const kernel = kernels.get(text) ?? { key: digestText(text).slice(0, 32), ...JSON.parse(text) };
+    const kernel = kernels.get(text) ?? { key: kernelKey(text), ...JSON.parse(text) };
     kernels.set(text, kernel);
     return kernel.key;
   };
   const steps: Step[] = [];
   const lifetimes = new Map<Range, Lifetime>();
-  const acquire = (name: string, type: TensorType): Range => {
-    const range = arena.allocate(bytesOf(type), name);
+  // One step at a time uses a scratch region, so it is as large as the most that any asks for.
+  const scratchRegions = new Map<string, Region>();
+  const scratchBeside = (beside: string, bytes: number): Range => {
+    const id = `scratch.${beside}`;
+    scratchRegions.set(id, { id, kind: "scratch", bytes: Math.max(bytes, scratchRegions.get(id)?.bytes ?? 0), beside });
+    return { region: id, offset: 0, bytes };
+  };
+  const acquire = (name: string, bytes: number): Range => {
+    const range = arena.allocate(bytes, name);
     lifetimes.set(range, { name, ...range, first: steps.length, last: steps.length });
     return range;
   };
@@ -101,18 +107,24 @@ export function specialize(
     const label = (what: string): string => (node.block ? `${node.block} ${what}` : what);
     for (const root of roots) {
       if (flow.storageOf(root) === root)
-        ranges.set(root, acquire(label(`${bound.nodes[root].op} (node ${root})`), bound.nodes[root]));
+        ranges.set(root, acquire(label(`${bound.nodes[root].op} (node ${root})`), bytesOf(bound.nodes[root])));
     }
-    const scratchType = opOf(node)?.scratch?.(node.inputs.map((input) => bound.nodes[input]));
-    const scratch = scratchType && acquire(label("scratch"), scratchType);
     const described = describeKernel(context, group);
-    if (described) {
-      const buffers = described.buffers.map((name) =>
-        "slot" in name ? name : (("node" in name ? ranges.get(name.node) : scratch) as Range),
+    const temporary: Range[] = [];
+    const resolve = (name: BufferName, _: number, all: readonly BufferName[]): Step["buffers"][number] => {
+      if (!("scratchBytes" in name)) return "slot" in name ? name : (ranges.get(name.node) as Range);
+      if (name.beside === undefined) return temporary[temporary.push(acquire(label("scratch"), name.scratchBytes)) - 1];
+      const neighbour = resolve(all[name.beside], name.beside, all);
+      return scratchBeside(
+        ("slot" in neighbour ? template.slots[neighbour.slot] : neighbour).region,
+        name.scratchBytes,
       );
+    };
+    if (described) {
+      const buffers = described.buffers.map(resolve);
       steps.push({ kernel: keyOf(described.description), ...(node.block ? { block: node.block } : {}), buffers });
     }
-    if (scratch) release(scratch);
+    for (const range of temporary) release(range);
     for (const id of releases[index]) release(ranges.get(id) as Range);
   }
   for (const id of new Set(graph.outputs.map(({ node }) => flow.storageOf(node)))) release(ranges.get(id) as Range);
@@ -126,7 +138,14 @@ export function specialize(
   return {
     stage: "program",
     device: { backend: target.backend, device: target.device },
-    regions: [...template.regions, ...arena.regions, ...inputSpace.regions, DIMS_REGION, ...readbackSpace.regions],
+    regions: [
+      ...template.regions,
+      ...arena.regions,
+      ...inputSpace.regions,
+      DIMS_REGION,
+      ...readbackSpace.regions,
+      ...scratchRegions.values(),
+    ],
     slots: template.slots,
     kernels: [...kernels.values()],
     variants: [

@@ -1,6 +1,6 @@
+import type { GraphBuilder, Tensor } from "../graph/builder.js";
 import { isConcrete } from "../graph/dim.js";
 import { type Format, storedBytes } from "../graph/format.js";
-import type { Graph, Tensor } from "../graph/graph.js";
 import type { RewriteRule } from "./rewrite.js";
 
 interface Part {
@@ -21,7 +21,7 @@ function rowsPerPart(format: Format, rows: number, columns: number, regionBytes:
   }
 }
 
-function gatherParts(graph: Graph, parts: readonly Part[], indices: Tensor): Tensor {
+function gatherParts(graph: GraphBuilder, parts: readonly Part[], indices: Tensor): Tensor {
   if (parts.length === 1) return graph.apply("gather", [parts[0].tensor, graph.sub(indices, parts[0].firstRow)]);
   const half = Math.ceil(parts.length / 2);
   const isLow = graph.apply(

@@ -9,6 +9,8 @@ export interface Target extends DeviceSpec {
   readonly maxBindings: number;
   /** Whether results reach the host through a buffer of their own. */
   readonly needsReadback: boolean;
+  /** Whether a linear kernel first copies its input to scratch space beside its weights. */
+  readonly stagesInputs: boolean;
   readonly geometries: Geometries;
 }
 
@@ -47,6 +49,27 @@ export const SOFTWARE_GEOMETRIES: Geometries = {
   },
 };
 
+/** The cpu backend reads two numbers of these: the activation rows of a tile, and the heads that share a key. */
+export const CPU_GEOMETRIES: Geometries = {
+  decode: {
+    linear: { style: "direct", workgroup: 1, threads_per_row: 1, rows_per_thread: 4, columns: 1 },
+    attention: { style: "registers", threads_per_query: 1, shared_heads: 4 },
+    reduce_threads: 1,
+    sample_threads: 1,
+  },
+  prefill: {
+    linear: { style: "direct", workgroup: 1, threads_per_row: 1, rows_per_thread: 4, columns: 8 },
+    attention: { style: "registers", threads_per_query: 1, shared_heads: 4 },
+    reduce_threads: 1,
+    sample_threads: 1,
+  },
+};
+
+function defaultGeometries({ backend, device }: DeviceSpec): Geometries {
+  if (backend !== "webgpu") return CPU_GEOMETRIES;
+  return device.startsWith("gpu:") ? HARDWARE_GEOMETRIES : SOFTWARE_GEOMETRIES;
+}
+
 /** Kernels index with i32, and a region of this size holds 2^31 four-bit weights. */
 const MAX_REGION_BYTES = 2 ** 30;
 
@@ -67,6 +90,7 @@ export function targetOf(profile: DeviceProfile): Target {
     alignment: limitOf(profile, "minStorageBufferOffsetAlignment"),
     maxBindings: limitOf(profile, "maxStorageBuffersPerShaderStage"),
     needsReadback: backend === "webgpu",
-    geometries: profile.geometries ?? (device.startsWith("gpu:") ? HARDWARE_GEOMETRIES : SOFTWARE_GEOMETRIES),
+    stagesInputs: backend === "cpu",
+    geometries: profile.geometries ?? defaultGeometries(profile),
   };
 }

@@ -1,27 +1,72 @@
 import type { HirModule } from "../graph/blocks.js";
 import { type DeviceProfile, deviceName } from "../host/profile.js";
-import type { Finding } from "../plan/diagnostic.js";
+import { exampleDevices, selects } from "../plan/device-names.js";
+import { type Finding, fault, type Path } from "../plan/diagnostic.js";
 import type { PlanData } from "../plan/schema.js";
 import { deviceChain, type PlacedDevice } from "../plan/structure.js";
+import { estimateSeconds } from "../planner/cost.js";
 import type { Program } from "../planner/program.js";
 import { checkDevice } from "./device.js";
 import type { Machine } from "./machine.js";
 import { checkProgram } from "./model.js";
+import { Chooser } from "./policy.js";
 
 /** One device of a plan's chain. It can run the plan if there are no findings. */
 export interface Candidate extends PlacedDevice {
   readonly profile?: DeviceProfile;
   readonly program?: Program;
   readonly findings: readonly Finding[];
+  /** For a device that `backend: auto` placed by the cost model alone: its estimate, which measuring may overturn. */
+  readonly estimate?: number;
+}
+
+function judge(plan: PlanData, placed: PlacedDevice, machine: Machine, model: HirModule | undefined): Candidate {
+  const { profile, findings } = checkDevice(plan, placed, machine);
+  const fit =
+    model && profile && findings.length === 0 ? checkProgram(plan, model, profile, placed.path) : { findings };
+  return { ...placed, profile, ...fit };
+}
+
+/** What `backend: auto` stands for: the devices that the environment asks for, or else all that may be used, best first. */
+function automatic(plan: PlanData, path: Path, machine: Machine, model: HirModule | undefined): Candidate[] {
+  const chooser = new Chooser(plan.device_policy, machine.steering);
+  const specs = machine.profile.devices.map(({ backend, device }) => ({ backend, device }));
+  const consider = (spec: PlacedDevice["spec"], named: boolean): Candidate => {
+    const blocker = chooser.blocker(spec, named);
+    return blocker
+      ? { spec, path, findings: [fault("device_excluded", path, blocker)] }
+      : judge(plan, { spec, path }, machine, model);
+  };
+  const ranked = (considered: readonly Candidate[]): Candidate[] => {
+    const usable = considered.filter(({ findings }) => findings.length === 0);
+    const timed = chooser.rank(
+      usable.map((candidate) => ({
+        ...candidate,
+        seconds: estimateSeconds(candidate.profile as DeviceProfile, candidate.program),
+      })),
+    );
+    const isFree = ({ spec }: Candidate): boolean =>
+      !chooser.requested && chooser.preference(spec) === Number.POSITIVE_INFINITY;
+    return [
+      ...timed.map((candidate) => (isFree(candidate) ? { ...candidate, estimate: candidate.seconds } : candidate)),
+      ...considered.filter((candidate) => !usable.includes(candidate)),
+    ];
+  };
+  if (specs.length === 0)
+    return [{ spec: plan.device, path, findings: [fault("device_absent", path, "the profile has no device")] }];
+  if (!chooser.requested) return ranked(specs.map((spec) => consider(spec, false)));
+  return chooser.requested.flatMap((selector) => {
+    const [backend, device = exampleDevices(backend)[0]] = selector.split("/");
+    const matching = specs.filter((spec) => selects(selector, spec));
+    return ranked((matching.length > 0 ? matching : [{ backend, device }]).map((spec) => consider(spec, true)));
+  });
 }
 
 /** Judges each device in turn, as it is asked for. Validation and loading both walk this, so they cannot disagree. */
 export function* candidates(plan: PlanData, machine: Machine, model?: HirModule): Generator<Candidate> {
   for (const placed of deviceChain(plan)) {
-    const { profile, findings } = checkDevice(plan, placed, machine);
-    const fit =
-      model && profile && findings.length === 0 ? checkProgram(plan, model, profile, placed.path) : { findings };
-    yield { ...placed, profile, ...fit };
+    if (placed.spec.backend === "auto") yield* automatic(plan, placed.path, machine, model);
+    else yield judge(plan, placed, machine, model);
   }
 }
 
@@ -36,6 +81,7 @@ export function chooseDevice(
 ): { chosen?: Candidate; findings: Finding[] } {
   const skipped: Candidate[] = [];
   for (const candidate of chain) {
+    if (firstMustPass && candidate.path[0] !== "device") break;
     if (candidate.findings.length === 0) {
       const findings = skipped.map((earlier): Finding => {
         const message = `${deviceName(earlier.spec)} is skipped: ${reasonOf(earlier)}`;
@@ -44,11 +90,8 @@ export function chooseDevice(
       return { chosen: candidate, findings };
     }
     skipped.push(candidate);
-    if (firstMustPass) break;
   }
   const named = ({ spec, findings }: Candidate): Finding[] =>
-    findings.map((finding) =>
-      skipped.length > 1 ? { ...finding, message: `${deviceName(spec)}: ${finding.message}` } : finding,
-    );
+    findings.map((finding) => ({ ...finding, message: `${deviceName(spec)}: ${finding.message}` }));
   return { findings: skipped.flatMap(named) };
 }

@@ -1,35 +1,48 @@
 import { type DeviceProfile, type DeviceSpec, deviceName, findDevice } from "../host/profile.js";
-import { quote, suggest } from "../host/text.js";
+import { nearest, quote, suggest } from "../host/text.js";
 import { missingDeviceCapabilities } from "../plan/capabilities.js";
+import { BACKENDS, exampleDevices, isPossibleDevice } from "../plan/device-names.js";
 import { type Finding, fault } from "../plan/diagnostic.js";
 import type { PlanData } from "../plan/schema.js";
-import { BACKENDS, type PlacedDevice } from "../plan/structure.js";
+import type { PlacedDevice } from "../plan/structure.js";
 import { targetOf } from "../planner/target.js";
 import type { Machine } from "./machine.js";
+import { presentDevices } from "./policy.js";
 
-const DEVICE_NAMES: Record<string, { pattern: RegExp; allowed: string[] }> = {
-  webgpu: { pattern: /^(gpu|software):(0|[1-9]\d*)$/, allowed: ["gpu:0", "software:0"] },
-  reference: { pattern: /^cpu:0$/, allowed: ["cpu:0"] },
-};
-
-/** A name that no machine could have. It is a slip, so no fallback excuses it. */
-export function misspeltDevice({ spec: { backend, device }, path }: PlacedDevice): Finding[] {
-  if (!BACKENDS.includes(backend) || DEVICE_NAMES[backend].pattern.test(device)) return [];
+/** A name that no machine could have, or a near miss of a backend's. It is a slip, so no fallback excuses it. */
+export function misspeltDevice({ spec, path }: PlacedDevice, machine: Machine | undefined): Finding[] {
+  const { backend, device } = spec;
+  const present = machine ? `; ${presentDevices(machine.profile)}` : "";
+  if (!BACKENDS.includes(backend))
+    return nearest(backend, BACKENDS) === undefined ? [] : [unknownBackend({ spec, path }, present)];
+  if (isPossibleDevice(spec)) return [];
   return [
     fault(
       "unknown_device",
       [...path, "device"],
       `the backend ${backend} has no device ${quote(device)}`,
-      suggest(device, DEVICE_NAMES[backend].allowed),
+      suggest(device, exampleDevices(backend)) + present,
     ),
   ];
 }
 
-function absence({ backend, device }: DeviceSpec, { profile, advice }: Machine): [message: string, hint: string] {
-  const present = `present: ${profile.devices.map(deviceName).join(", ") || "none"}`;
-  if (advice === undefined || backend !== "webgpu") return [`the profile has no device ${backend}/${device}`, present];
-  const kind = device.startsWith("gpu:") ? "hardware" : "software";
-  return [`this machine has no ${kind} WebGPU adapter ${device}`, `${present}. ${advice}`];
+function unknownBackend({ spec: { backend }, path }: PlacedDevice, present: string): Finding {
+  return fault(
+    "unknown_backend",
+    [...path, "backend"],
+    `planrun has no backend ${quote(backend)}`,
+    suggest(backend, BACKENDS) + present,
+  );
+}
+
+/** Why a machine lacks a device, and what it has instead. */
+export function absenceOf(spec: DeviceSpec, { profile, absences }: Machine): [message: string, hint: string] {
+  const present = presentDevices(profile);
+  const known = absences?.find(
+    ({ backend, device }) => backend === spec.backend && device.split(":")[0] === spec.device.split(":")[0],
+  );
+  if (known) return [known.reason, known.advice ? `${present}. ${known.advice}` : present];
+  return [`${absences ? "this machine" : "the profile"} has no device ${deviceName(spec)}`, present];
 }
 
 /** Stage 2 for one device of the chain. `profile` is there if the device is. */
@@ -38,20 +51,10 @@ export function checkDevice(
   { spec, path }: PlacedDevice,
   machine: Machine,
 ): { profile?: DeviceProfile; findings: Finding[] } {
-  if (!BACKENDS.includes(spec.backend)) {
-    return {
-      findings: [
-        fault(
-          "unknown_backend",
-          [...path, "backend"],
-          `planrun has no backend ${quote(spec.backend)}`,
-          suggest(spec.backend, BACKENDS),
-        ),
-      ],
-    };
-  }
+  if (!BACKENDS.includes(spec.backend))
+    return { findings: [unknownBackend({ spec, path }, `; ${presentDevices(machine.profile)}`)] };
   const profile = findDevice(machine.profile, spec);
-  if (!profile) return { findings: [fault("device_absent", path, ...absence(spec, machine))] };
+  if (!profile) return { findings: [fault("device_absent", path, ...absenceOf(spec, machine))] };
 
   const findings = missingDeviceCapabilities(plan, {
     ...profile.capabilities,
@@ -63,5 +66,8 @@ export function checkDevice(
     const message = `compile.arena_alignment is ${plan.compile.arena_alignment}, and the device needs at least ${alignment}`;
     findings.push(fault("limit_unmet", ["compile", "arena_alignment"], message));
   }
-  return { profile, findings };
+  return {
+    profile: profile.backend === "cpu" ? { ...profile, threads: plan.limits.threads ?? profile.threads } : profile,
+    findings,
+  };
 }

@@ -1,6 +1,6 @@
 import type { HirModule } from "../graph/blocks.js";
 import { isRefusal } from "../host/errors.js";
-import type { DeviceProfile } from "../host/profile.js";
+import { type DeviceProfile, usableBytes } from "../host/profile.js";
 import { formatBytes } from "../host/text.js";
 import { type Finding, fault, type Path } from "../plan/diagnostic.js";
 import type { PlanData } from "../plan/schema.js";
@@ -16,11 +16,9 @@ export function checkModel({ limits }: PlanData, model: HirModule): Finding[] {
 
 function checkBudgets({ limits }: PlanData, program: Program, device: DeviceProfile, path: Path): Finding[] {
   const needed = regionBytes(program);
-  const usable =
-    device.memory_bytes === undefined ? undefined : Math.max(0, device.memory_bytes - (device.reserved_bytes ?? 0));
   const budgets = [
     [limits.device_memory_bytes, ["limits", "device_memory_bytes"], "limits.device_memory_bytes is"],
-    [usable, path, "the device has"],
+    [usableBytes(device), path, "the device has"],
   ] as const;
   const parts = `${formatBytes(regionBytes(program, ["weight"]))} of weights and ${formatBytes(regionBytes(program, ["state"]))} of state`;
   return budgets.flatMap(([budget, at, what]) => {

@@ -96,25 +96,19 @@ export async function runStages(host: Host, plan: ExecutionPlan, options: StageO
   try {
     machine = await machineFor(host, plan, options.profile);
   } catch (error) {
-    if (!isRefusal(error) || (options.profile ?? "local") !== "local") throw error;
+    if (!isRefusal(error) || error.code === "input_invalid" || (options.profile ?? "local") !== "local") throw error;
     return report([fault(error.code, ["device_profile"], error.message, error.hint)]);
   }
   if (!machine && !options.model) return report([]);
 
   const firstMustPass = options.profile === undefined;
-  const general = [...unsupportedSettings(data), ...deviceChain(data).flatMap(misspeltDevice)];
-  let choice = machine && chooseDevice(candidates(data, machine), firstMustPass);
-  if (machine) {
-    stages.push("device");
-    // The device stage says the same of each backend that it meets, and more exactly.
-    if (!choice?.chosen) diagnostics = diagnostics.filter(({ code }) => code !== "unknown_backend");
-  }
-  const early = [
-    ...general,
-    ...(choice?.findings ?? []).filter(
-      ({ code }) => code !== "device_absent" || !general.some((other) => other.code === "unknown_device"),
-    ),
-  ];
+  const misspelt = deviceChain(data).flatMap((placed) => misspeltDevice(placed, machine));
+  let choice = machine && misspelt.length === 0 ? chooseDevice(candidates(data, machine), firstMustPass) : undefined;
+  if (machine) stages.push("device");
+  const early = [...unsupportedSettings(data), ...misspelt, ...(choice?.findings ?? [])];
+  // An error about a backend replaces the structure stage's warning about it.
+  if (early.some(({ code }) => code === "unknown_backend"))
+    diagnostics = diagnostics.filter(({ code }) => code !== "unknown_backend");
   if (!options.model || early.some(isError)) return report(early, { machine, chosen: choice?.chosen });
 
   stages.push("model");
@@ -129,7 +123,12 @@ export async function runStages(host: Host, plan: ExecutionPlan, options: StageO
   if (!model || findings.length > 0) return report([...early, ...findings]);
   if (!machine) {
     // With no profile, budgets are checked against the limits that WebGPU guarantees.
-    const assumed = { ...data.device, capabilities: {}, features: [], limits: {} };
+    const assumed = {
+      ...(data.device.backend === "auto" ? { backend: "webgpu", device: "gpu:0" } : data.device),
+      capabilities: {},
+      features: [],
+      limits: {},
+    };
     return report(checkProgram(data, model.graph, assumed, ["device"]).findings, { model });
   }
   choice = chooseDevice(candidates(data, machine, model.graph), firstMustPass);

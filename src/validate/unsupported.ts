@@ -19,7 +19,7 @@ function settingsOf(plan: PlanData): Support[] {
         "prediction_source",
         "prepared_checkpoint_cache",
         "extends",
-        "device_policy",
+
         "rank_devices",
       ] as const
     ).map((key): Support => [[key], plan[key], absent]),
@@ -31,9 +31,7 @@ function settingsOf(plan: PlanData): Support[] {
     ],
     [["limits", "batch"], limits.batch, [1]],
     [["limits", "kv_dtype"], limits.kv_dtype, ["f16", "f32"]],
-    ...(["host_memory_bytes", "threads", "dims"] as const).map(
-      (key): Support => [["limits", key], limits[key], absent],
-    ),
+    ...(["host_memory_bytes", "dims"] as const).map((key): Support => [["limits", key], limits[key], absent]),
     [["compile", "kernel_dispatch"], compile.kernel_dispatch, ["prefer_native"]],
     [["compile", "cache_capacity"], compile.cache_capacity, [8]],
     [["compile", "mode"], compile.mode, ["eager"]],

@@ -94,7 +94,8 @@ export function planExecution(validated: ValidatedPlan, graph?: HirModule | Mode
     });
   demandSuitableModel(validated.plan, hir);
   const { data, source } = internalsOf(validated.plan);
-  const machine = { profile: profile ? parseProfile(profile, "the profile") : validated.profile };
+  const isSame = profile === undefined || profile === validated.profile;
+  const machine = isSame ? (report.machine as Machine) : { profile: parseProfile(profile, "the profile") };
   const { chosen, findings } = chooseDevice(candidates(data, machine, hir), false);
   if (!chosen?.program) throw new PlanError(findings.map(source.locate));
   return chosen.program;

@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { Graph } from "../../src/graph/graph.js";
+import { GraphBuilder } from "../../src/graph/builder.js";
 import { floatToHalf, halfToFloat } from "../../src/graph/half.js";
 import { BACKEND_ENGINES, compileGraph, ENGINES, REFERENCE_ENGINE, runGraph, withProgram } from "../support/devices.js";
 import { relativeError, seededRandom } from "../support/numbers.js";
@@ -13,7 +13,7 @@ const SHAPES = [
 const CHUNK = 32;
 
 function attentionGraph({ heads, kvHeads, size, format, length, window }) {
-  const graph = new Graph();
+  const graph = new GraphBuilder();
   const [slots, positions] = [graph.input("slots", ["rows"], "i32"), graph.input("positions", ["rows"], "i32")];
   const shape = [2, window ? window + CHUNK : length, kvHeads, format === "f16" ? size + (size % 2) : size];
   const cached = (name) =>
@@ -85,7 +85,7 @@ describe.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))("attention o
 it.each(BACKEND_ENGINES)(
   "cache_write on $name stores each row at its slot and position, within f16's range",
   async (engine) => {
-    const graph = new Graph();
+    const graph = new GraphBuilder();
     const state = graph.leaf({ kind: "state", name: "state" }, [2, 3, 2], "f16");
     const inputs = [
       graph.input("values", [2, 2]),

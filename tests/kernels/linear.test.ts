@@ -1,6 +1,6 @@
 import { describe, expect, it } from "vitest";
+import { GraphBuilder } from "../../src/graph/builder.js";
 import { formatName } from "../../src/graph/format.js";
-import { Graph } from "../../src/graph/graph.js";
 import { BACKEND_ENGINES, compileGraph, ENGINES, REFERENCE_ENGINE, runGraph, withProgram } from "../support/devices.js";
 import { relativeError, seededRandom } from "../support/numbers.js";
 import { FORMATS, randomDepth, randomWeight } from "../support/weights.js";
@@ -26,8 +26,8 @@ describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine,
       const [bound, width, depth] = [random.integer(1, 75), random.integer(1, 140), randomDepth(random, format)];
       const rows = random.integer(1, bound);
       const w = randomWeight(random, format, width, depth);
-      const x = random.floats(rows * depth);
-      const graph = new Graph();
+      const x = random.levels(rows, depth);
+      const graph = new GraphBuilder();
       graph.output(
         "y",
         graph.apply("linear", [graph.input("x", ["rows", depth]), graph.param("w", [width, depth], format)]),
@@ -50,7 +50,7 @@ describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine,
       const params = Object.fromEntries(
         Object.keys(widths).map((name) => [name, randomWeight(random, formats[name], widths[name], depth)]),
       );
-      const graph = new Graph();
+      const graph = new GraphBuilder();
       const x = graph.input("x", [rows, depth]);
       const by = (name) => graph.apply("linear", [x, graph.param(name, [widths[name], depth], formats[name])]);
       graph.output(
@@ -59,7 +59,7 @@ describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine,
       );
       graph.output("gated", graph.mul(graph.apply("silu", [by("b")]), by("c")));
       graph.output("three", graph.sub(graph.mul(by("d"), by("e")), by("f")));
-      const request = { inputs: { x: random.floats(rows * depth), angles: random.floats(rows * 6) }, params };
+      const request = { inputs: { x: random.levels(rows, depth), angles: random.floats(rows * 6) }, params };
       expect(compileGraph(engine, graph).kernels).toHaveLength(1);
       const [actual, expected] = [
         await runGraph(engine, graph, request),
@@ -72,7 +72,7 @@ describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine,
     it("gives a row the same bits whatever rows are beside it", async () => {
       const random = seededRandom(5);
       const [rows, width, depth] = [19, 23, 288];
-      const graph = new Graph();
+      const graph = new GraphBuilder();
       graph.output(
         "y",
         graph.apply("linear", [graph.input("x", ["rows", depth]), graph.param("w", [width, depth], FORMATS[3])]),
@@ -110,7 +110,7 @@ describe.each(BACKEND_ENGINES)("weights on $name", (engine) => {
     const [rows, depth] = [61, randomDepth(random, format)];
     const w = randomWeight(random, format, rows, depth);
     const ids = Int32Array.of(60, 0, 17, 31, 32, 48);
-    const graph = new Graph();
+    const graph = new GraphBuilder();
     graph.output("y", graph.apply("gather", [graph.param("w", [rows, depth], format), graph.input("ids", [6], "i32")]));
     const regionBytes = 256 * Math.ceil(Math.max(w.bytes / 3, 24 * depth) / 256);
     const { y } = await runGraph(engine, graph, {
@@ -130,7 +130,7 @@ describe.each(BACKEND_ENGINES)("weights on $name", (engine) => {
     const random = seededRandom(3);
     const [width, depth] = [203, 64];
     const [w, x] = [randomWeight(random, "f32", width, depth), random.floats(2 * depth)];
-    const graph = new Graph();
+    const graph = new GraphBuilder();
     graph.output("y", graph.apply("linear", [graph.input("x", [2, depth]), graph.param("w", [width, depth])]));
     const target = { regionBytes: 4096 };
     const program = compileGraph(engine, graph, { target });

@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { Graph } from "../../src/graph/graph.js";
+import { GraphBuilder } from "../../src/graph/builder.js";
 import { OPS } from "../../src/graph/ops/index.js";
 import fixture from "../fixtures/ops.json";
 import { BACKEND_ENGINES, runGraph } from "../support/devices.js";
@@ -11,7 +11,7 @@ it("has values from PyTorch for every op, apart from the two with tests of their
 
 describe.each(BACKEND_ENGINES)("on $name", (engine) => {
   it.each(fixture.cases)("$op $attrs equals PyTorch", async ({ op, attrs, inputs, expected }) => {
-    const graph = new Graph();
+    const graph = new GraphBuilder();
     graph.output(
       "y",
       graph.apply(

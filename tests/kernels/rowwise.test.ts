@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { Graph } from "../../src/graph/graph.js";
+import { GraphBuilder } from "../../src/graph/builder.js";
 import { ENGINES, profileOf, REFERENCE_ENGINE, runGraph, WEBGPU } from "../support/devices.js";
 import { relativeError, seededRandom } from "../support/numbers.js";
 
@@ -8,7 +8,7 @@ describe.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))("reductions 
     const random = seededRandom(engine.seed + most);
     const [bound, width] = [random.integer(1, 21), random.integer(Math.ceil(most / 2), most)];
     const rows = random.integer(1, bound);
-    const graph = new Graph();
+    const graph = new GraphBuilder();
     const x = graph.input("x", ["rows", 3, width]);
     graph.output(
       "normed",
@@ -30,9 +30,9 @@ describe.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))("reductions 
   });
 });
 
-it("folds a grid of more than 65,535 workgroups", async () => {
+it("webgpu folds a grid of more than 65,535 workgroups", async () => {
   const count = 64 * 65535 + 1000;
-  const graph = new Graph();
+  const graph = new GraphBuilder();
   graph.output("y", graph.add(graph.input("x", [count], "i32"), 1));
   const { y } = await runGraph({ profile: profileOf(WEBGPU) }, graph, {
     inputs: { x: new Int32Array(count).map((_, index) => index) },

@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { Graph } from "../../src/graph/graph.js";
+import { GraphBuilder } from "../../src/graph/builder.js";
 import { DRAW_FIELDS, SETTING_FIELDS } from "../../src/graph/ops/sequence.js";
 import fixture from "../fixtures/ops.json";
 import { ENGINES, REFERENCE_ENGINE, runGraph } from "../support/devices.js";
@@ -10,7 +10,7 @@ const GREEDY = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1
 /** One token for each of `draws`, all from the same logits and history. */
 async function sample(engine, logits, history, draws) {
   const rows = draws.length;
-  const graph = new Graph();
+  const graph = new GraphBuilder();
   const inputs = [
     graph.input("logits", [rows, logits.length]),
     graph.input("history", [1, history.length, 1], "i32"),
@@ -73,7 +73,7 @@ describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine,
       const logits = random
         .floats(vocabulary, 6)
         .map((value, token) => (history.includes(token) ? 6.5 - token / 500 : value));
-      const draws = Array.from({ length: 40 }, () => ({
+      const draws = Array.from({ length: 80 }, () => ({
         temperature: random.pick([0, 0.3, 1, 4]),
         topK: random.pick([0, 1, 7, 300, 5000]),
         topP: random.pick([1, 0.95, 0.5, 0.01]),

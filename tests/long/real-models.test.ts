@@ -1,10 +1,16 @@
-import { describe, expect, it } from "vitest";
+import { beforeEach, describe, expect, it, vi } from "vitest";
 import real from "../fixtures/real.json";
 import { planrun } from "../support/cli.js";
-import { DEVICES } from "../support/devices.js";
+import { CPU, WEBGPU } from "../support/devices.js";
 import { GREEDY, withModel } from "../support/models.js";
 
-describe.each(DEVICES.filter(({ backend }) => backend !== "reference"))("on $backend", (device) => {
+describe.each([
+  ["webgpu", WEBGPU, ""],
+  ["cpu", CPU, ""],
+  ["cpu without relaxed SIMD", CPU, "0"],
+])("on %s", (_, device, relaxed) => {
+  beforeEach(() => void vi.stubEnv("PLANRUN_RELAXED_SIMD", relaxed));
+
   it.each(Object.entries(real.models))("%s gives transformers' 32 greedy tokens on three prompts", (model, requests) =>
     withModel(model, { device }, async (session) => {
       for (const { prompt, chat, ...expected } of requests) {

@@ -1,12 +1,12 @@
 import fc from "fast-check";
-import { describe, expect, it } from "vitest";
+import { describe, expect, it, vi } from "vitest";
 import { Sequence } from "../../src/engine/generation/sequence.js";
 import { readModel } from "../../src/models/model.js";
 import { nodeHost } from "../../src/node/host.js";
 import { CompilePipeline } from "../../src/planner/pipeline.js";
 import { linkPrograms } from "../../src/planner/program.js";
 import { targetOf } from "../../src/planner/target.js";
-import { BACKEND_ENGINES, REFERENCE_ENGINE, withProgram } from "../support/devices.js";
+import { BACKEND_ENGINES, CPU_ENGINES, REFERENCE_ENGINE, withProgram } from "../support/devices.js";
 import { EXPECTED, modelPath } from "../support/models.js";
 import { relativeError } from "../support/numbers.js";
 
@@ -99,3 +99,21 @@ describe.each(BACKEND_ENGINES)("on $name", (engine) => {
       expect(await again()).toEqual(expected);
     }));
 });
+
+it.each(CPU_ENGINES.filter(({ phase }) => phase === "prefill"))(
+  "a model spread over several memories gives the same bits on $name",
+  async (engine) => {
+    const { prompt } = EXPECTED["llama-tied"];
+    const run = (limits) =>
+      withSequences(
+        { profile: { ...engine.profile, limits } },
+        "llama-tied",
+        { target: { regionBytes: 18432 } },
+        ([sequence]) => feed(sequence, prompt, { decodeFrom: 38 }),
+      );
+    const memories = vi.spyOn(WebAssembly.Memory.prototype, "grow");
+    const spread = await run({ maxMemorySize: 2 ** 17 });
+    expect(new Set(memories.mock.contexts).size).toBeGreaterThan(3);
+    expect(spread).toEqual(await run({}));
+  },
+);

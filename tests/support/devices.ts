@@ -6,11 +6,12 @@ import { nodeHost } from "../../src/node/host.js";
 import { CompilePipeline } from "../../src/planner/pipeline.js";
 import { HARDWARE_GEOMETRIES, SOFTWARE_GEOMETRIES, targetOf } from "../../src/planner/target.js";
 
-export const WEBGPU = { backend: "webgpu", device: process.env.PLANRUN_TEST_ADAPTER };
+export const WEBGPU = { backend: "webgpu", device: process.env.PLANRUN_TEST_ADAPTER || "gpu:0" };
+export const CPU = { backend: "cpu", device: "cpu:0" };
 export const REFERENCE = { backend: "reference", device: "cpu:0" };
 
 /** One device of each backend. */
-export const DEVICES = [REFERENCE, WEBGPU];
+export const DEVICES = [REFERENCE, WEBGPU, CPU];
 
 /** With no limit listed, a device is opened with WebGPU's defaults, and enforces them. */
 export const profileOf = (spec, extra = {}) => ({
@@ -37,8 +38,7 @@ const UNUSUAL_GEOMETRIES = {
   },
 };
 
-/** Every way that a kernel can run, apart from the reference. */
-export const ENGINES = Object.entries({
+const WEBGPU_ENGINES = Object.entries({
   hardware: HARDWARE_GEOMETRIES,
   software: SOFTWARE_GEOMETRIES,
   unusual: UNUSUAL_GEOMETRIES,
@@ -50,10 +50,26 @@ export const ENGINES = Object.entries({
   })),
 );
 
+nodeHost.cpu.enableRelaxedSimd();
+
+export const CPU_ENGINES = [
+  ["relaxed", ["relaxed-simd", "simd"], 2],
+  ["plain", ["simd"], 1],
+].flatMap(([name, features, threads]) =>
+  ["prefill", "decode"].map((phase) => ({
+    name: `cpu, ${name} SIMD ${phase}`,
+    profile: profileOf(CPU, { features, threads }),
+    phase,
+  })),
+);
+
+/** Every way that a kernel can run, apart from the reference. */
+export const ENGINES = [...WEBGPU_ENGINES, ...CPU_ENGINES];
+
 export const REFERENCE_ENGINE = { name: "reference", profile: profileOf(REFERENCE), phase: "prefill" };
 
-/** One engine for each backend. */
-export const BACKEND_ENGINES = [REFERENCE_ENGINE, ENGINES[0]];
+/** One engine for each backend and instruction set. */
+export const BACKEND_ENGINES = [REFERENCE_ENGINE, WEBGPU_ENGINES[0], CPU_ENGINES[0], CPU_ENGINES[2]];
 
 const opened = new Map();
 afterAll(async () => {
@@ -61,7 +77,7 @@ afterAll(async () => {
 });
 
 function deviceFor(profile) {
-  const key = JSON.stringify([profile.backend, profile.limits]);
+  const key = JSON.stringify({ ...profile, geometries: undefined });
   if (!opened.has(key)) opened.set(key, Device.open(nodeHost, profile));
   return opened.get(key);
 }

@@ -1,11 +1,11 @@
+import { GraphBuilder } from "../../src/graph/builder.js";
 import { bindShape, elementCount } from "../../src/graph/dim.js";
-import { Graph } from "../../src/graph/graph.js";
 import { seededRandom } from "./numbers.js";
 
 /** A random graph over the symbolic dim "rows", with data for it. Values stay near 1, so that errors can be compared. */
 export function randomGraph(seed, size) {
   const random = seededRandom(seed);
-  const graph = new Graph();
+  const graph = new GraphBuilder();
   const dims = { rows: random.integer(1, 5) };
   const [inputs, params] = [{}, {}];
   const fresh = (shape) => {

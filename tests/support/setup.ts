@@ -1,19 +1,23 @@
 import { execFileSync, spawnSync } from "node:child_process";
 
-const webGpuDevices = () =>
-  JSON.parse(
-    execFileSync(process.execPath, ["dist/node/cli/main.js", "devices", "--json"], { encoding: "utf8" }),
-  ).devices.filter(({ backend }) => backend === "webgpu");
+function firstAdapter() {
+  const listing = execFileSync(process.execPath, ["dist/node/cli/main.js", "devices", "--json"], { encoding: "utf8" });
+  return JSON.parse(listing).devices.find(({ backend, usable }) => backend === "webgpu" && usable);
+}
 
-/** Builds the package, which the CLI tests run, and finds the WebGPU device to test on: the first that there is. */
+/** Builds the package, which the CLI tests run, and finds the WebGPU adapter to test on, installing one if it must. */
 export default function setup() {
   execFileSync(process.execPath, ["scripts/build.mjs"], { stdio: "inherit" });
-  let [device] = webGpuDevices();
-  if (!device && process.platform === "linux") {
-    spawnSync("bash", ["scripts/install-drivers.sh", "lavapipe"], { stdio: "inherit" });
-    [device] = webGpuDevices();
+  let adapter = firstAdapter();
+  for (const driver of process.platform === "linux" && !process.env.VK_DRIVER_FILES
+    ? ["lavapipe", "swiftshader"]
+    : []) {
+    if (adapter) break;
+    spawnSync("bash", ["scripts/install-drivers.sh", driver], { stdio: "inherit", timeout: 180_000 });
+    adapter = firstAdapter();
   }
-  if (!device) throw new Error("there is no WebGPU adapter to test on, and no software driver could be installed");
-  console.log(`WebGPU tests run on ${device.device}: ${device.description}`);
-  process.env.PLANRUN_TEST_ADAPTER = device.device;
+  if (!adapter && process.env.CI)
+    throw new Error("there is no WebGPU adapter, and CI never skips the tests that need one");
+  if (adapter) console.log(`WebGPU tests run on ${adapter.device}: ${adapter.description}`);
+  process.env.PLANRUN_TEST_ADAPTER = adapter?.device ?? "";
 }

@@ -1,3 +1,4 @@
+import { gpus as realGpus } from "../../src/node/gpu.js";
 import { nodeHost } from "../../src/node/host.js";
 
 /**
@@ -23,7 +24,7 @@ export function watchedHost(sabotage = {}) {
     return wrap(device, "createBuffer", (create, descriptor) => watchBuffer(create(descriptor)));
   };
   const gpus = async () => {
-    const { adapters, advice } = await nodeHost.gpus();
+    const { adapters, advice } = await realGpus();
     const watched = adapters.map(({ profile, requestAdapter }) => ({
       profile,
       requestAdapter: async () =>

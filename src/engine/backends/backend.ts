@@ -19,12 +19,14 @@ export interface Read<Buffer> {
  * type parameters are its own handles, which the engine only passes back.
  */
 export interface Backend<Buffer = unknown, Compiled = unknown, Bound = unknown> {
-  /** Filled with zeros. */
-  createBuffer(region: Region): Promise<Buffer>;
+  /** Filled with zeros. `beside` is the buffer of the region that `region.beside` names. */
+  createBuffer(region: Region, beside?: Buffer): Promise<Buffer>;
   destroyBuffer(buffer: Buffer): void;
   /** Takes effect before the next submission, and is done with `bytes` when it returns. Offset and length are multiples of 4. */
   write(buffer: Buffer, offset: number, bytes: Uint8Array): void;
   compile(kernel: Kernel): Promise<Compiled>;
+  /** For a backend that holds on to code itself: no step of this kernel will run again. */
+  release?(kernel: Kernel): void;
   /** Fixes a kernel's buffers, once for all runs. `dims` is the region of the run-time dims. */
   bind(kernel: Compiled, buffers: readonly BufferRange<Buffer>[], dims: Buffer): Bound;
   /** Runs steps in order, and resolves when they and all earlier writes are done. Any fault of the device rejects. */

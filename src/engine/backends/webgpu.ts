@@ -17,6 +17,7 @@ const USAGES: Record<RegionKind, number> = {
   input: STORAGE | COPY_DST,
   state: STORAGE | COPY_DST | COPY_SRC,
   arena: STORAGE | COPY_SRC,
+  scratch: STORAGE,
   uniform: UNIFORM | COPY_DST,
   readback: MAP_READ | COPY_DST,
 };

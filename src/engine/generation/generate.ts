@@ -1,7 +1,7 @@
 import { stepsOf } from "../../planner/program.js";
-import type { Device } from "../device.js";
+import type { Placement, Seat } from "../placement.js";
 import type { GenerationResult, ReplySink } from "./reply.js";
-import type { Choice, Sequence } from "./sequence.js";
+import type { Choice } from "./sequence.js";
 import type { GenerateOptions, Settings } from "./settings.js";
 import type { TextStream } from "./text-stream.js";
 
@@ -17,40 +17,93 @@ export interface Job {
   checkpoint(): void;
 }
 
-function perSecond(count: number, milliseconds: number): number {
-  return count === 0 ? 0 : (1000 * count) / milliseconds;
+/** The work of one phase that was finished. */
+class Meter {
+  tokens = 0;
+  milliseconds = 0;
+  dispatches = 0;
+
+  async measure<T>({ device }: Seat, tokens: number, work: () => Promise<T>): Promise<T> {
+    const [started, before] = [performance.now(), device.counters.dispatches];
+    const result = await work();
+    this.tokens += tokens;
+    this.milliseconds += performance.now() - started;
+    this.dispatches += device.counters.dispatches - before;
+    return result;
+  }
+
+  get tokensPerSecond(): number {
+    return this.tokens === 0 ? 0 : (1000 * this.tokens) / this.milliseconds;
+  }
 }
 
-/** Prefills a prompt in chunks, and then decodes a token at a time. */
-export async function generate(
-  device: Device,
-  sequence: Sequence,
-  job: Job,
-  sink: ReplySink,
-): Promise<Omit<GenerationResult, "device" | "fallbacks">> {
-  const { prompt, settings, options, text: stream } = job;
-  const started = performance.now();
-  const cached = sequence.truncateFor(prompt, options.reuse);
-  const chunk = sequence.variant("prefill").dims.rows;
-  let first: Choice | undefined;
-  for (let start = cached; !first; start += chunk) {
-    job.checkpoint();
-    const isLast = start + chunk >= prompt.length;
-    first = await sequence.step(
-      "prefill",
-      prompt.slice(start, start + chunk),
-      isLast ? settings : undefined,
-      options.logits,
-    );
-  }
-  const prefilled = performance.now();
-  const dispatchesBefore = device.counters.dispatches;
+/** Gets a job's tokens from whichever device works. */
+class Decoder {
+  readonly tokens: number[] = [];
+  readonly prefill = new Meter();
+  readonly decode = new Meter();
+  cachedTokens = 0;
+  readonly #placement: Placement;
+  readonly #job: Job;
+  /** The device whose state holds all but the last of the tokens so far. */
+  #current: Seat | undefined;
 
-  const tokens: number[] = [];
+  constructor(placement: Placement, job: Job) {
+    this.#placement = placement;
+    this.#job = job;
+  }
+
+  /** After a fault, the next device prefills the prompt and the tokens so far. A draw depends only on its position. */
+  async next(): Promise<Choice> {
+    for (;;) {
+      const { seat } = this.#placement;
+      try {
+        const choice = seat === this.#current ? await this.#decodeOne(seat) : await this.#prefillAll(seat);
+        this.#current = seat;
+        this.tokens.push(choice.token);
+        return choice;
+      } catch (error) {
+        this.#job.checkpoint();
+        await this.#placement.recover(error, this.tokens.length);
+      }
+    }
+  }
+
+  async #decodeOne(seat: Seat): Promise<Choice> {
+    this.#job.checkpoint();
+    return (await this.decode.measure(seat, 1, () =>
+      seat.sequence.step("decode", this.tokens.slice(-1), this.#job.settings),
+    )) as Choice;
+  }
+
+  async #prefillAll(seat: Seat): Promise<Choice> {
+    const { prompt, settings, options, checkpoint } = this.#job;
+    const { sequence } = seat;
+    const all = [...prompt, ...this.tokens];
+    const chunk = sequence.variant("prefill").dims.rows;
+    this.cachedTokens = sequence.truncateFor(all, options.reuse);
+    for (let start = this.cachedTokens; ; start += chunk) {
+      checkpoint();
+      const tokens = all.slice(start, start + chunk);
+      const sampling = start + chunk >= all.length ? settings : undefined;
+      const choice = await this.prefill.measure(seat, tokens.length, () =>
+        sequence.step("prefill", tokens, sampling, options.logits),
+      );
+      if (choice) return choice;
+    }
+  }
+}
+
+export async function generate(placement: Placement, job: Job, sink: ReplySink): Promise<GenerationResult> {
+  const { settings, text: stream } = job;
+  const decoder = new Decoder(placement, job);
+  const { tokens, prefill, decode } = decoder;
+  let firstLogits: Float32Array | undefined;
   let text = "";
   let finish: GenerationResult["finish_reason"] | undefined;
-  for (let { token } = first; ; ) {
-    tokens.push(token);
+  while (!finish) {
+    const { token, logits } = await decoder.next();
+    firstLogits ??= logits;
     const isEnd = job.endTokens.has(token);
     let piece = isEnd ? "" : stream.push(token);
     if (isEnd || stream.stopped) finish = "stop";
@@ -59,26 +112,25 @@ export async function generate(
     if (finish) piece += stream.finish();
     text += piece;
     sink.emit({ token, text: piece });
-    if (finish) break;
-    job.checkpoint();
-    ({ token } = (await sequence.step("decode", [token], settings)) as Choice);
   }
 
-  const steps = tokens.length - 1;
-  const { dispatches, peakBytes, peakWeightBytes } = device.counters;
+  const { spec, device, sequence } = placement.seat;
+  const { peakBytes, peakWeightBytes } = device.counters;
   return {
     text,
-    prompt_tokens: prompt,
+    prompt_tokens: job.prompt,
     tokens,
     finish_reason: finish,
-    ...(first.logits ? { logits: Array.from(first.logits) } : {}),
+    ...(firstLogits ? { logits: Array.from(firstLogits) } : {}),
     ...(settings.temperature > 0 ? { seed: settings.seed } : {}),
+    device: spec,
+    fallbacks: [...placement.fallbacks],
     stats: {
-      prefill_tokens_per_second: perSecond(prompt.length - cached, prefilled - started),
-      decode_tokens_per_second: perSecond(steps, performance.now() - prefilled),
+      prefill_tokens_per_second: prefill.tokensPerSecond,
+      decode_tokens_per_second: decode.tokensPerSecond,
       dispatches_per_token:
-        steps > 0 ? (dispatches - dispatchesBefore) / steps : stepsOf(sequence.variant("decode")).length,
-      cached_prompt_tokens: cached,
+        decode.tokens > 0 ? decode.dispatches / decode.tokens : stepsOf(sequence.variant("decode")).length,
+      cached_prompt_tokens: decoder.cachedTokens,
       device_peak_bytes: peakBytes,
       device_weight_peak_bytes: peakWeightBytes,
       ranks: [{ rank: 0, device_weight_peak_bytes: peakWeightBytes }],

@@ -1,9 +1,5 @@
 import type { DeviceSpec } from "../../host/profile.js";
-
-export interface Fallback extends DeviceSpec {
-  /** Why this device was passed over. */
-  readonly reason: string;
-}
+import type { Fallback } from "../fallback.js";
 
 export interface GenerationStats {
   readonly prefill_tokens_per_second: number;

@@ -75,7 +75,7 @@ export class Sequence {
     for (const token of tokens) this.#tokens.push(token);
     if (!draw) return undefined;
     if (next_tokens.data[0] < 0) {
-      throw new PlanrunError("device_error", `the logits at position ${draw.position} are NaN or infinite`, {
+      throw new PlanrunError("logits_invalid", `the logits at position ${draw.position} are NaN or infinite`, {
         hint: "the checkpoint may be damaged",
       });
     }

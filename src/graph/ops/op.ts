@@ -1,7 +1,7 @@
 import { PlanrunError } from "../../host/errors.js";
+import type { GraphBuilder, Tensor } from "../builder.js";
 import type { Dim, Shape } from "../dim.js";
 import type { DType } from "../format.js";
-import type { Graph, Tensor } from "../graph.js";
 import type { Indexing } from "../indexing.js";
 import type { ReduceKind, Scalar, ScalarBuilder } from "../scalar.js";
 
@@ -43,7 +43,7 @@ export interface Op<Attrs> {
   /** The shape rule. It runs again once dims are bound, so a check that needs numbers can wait for them. */
   infer(inputs: readonly TensorType[], attrs: Attrs): TensorType;
   body?(context: BodyContext, attrs: Attrs): Scalar;
-  expand?(graph: Graph, inputs: readonly Tensor[], attrs: Attrs): Tensor;
+  expand?(graph: GraphBuilder, inputs: readonly Tensor[], attrs: Attrs): Tensor;
   readonly kernel?: "linear" | "attention" | "sample";
   /** Default: `any` for a body, `memory` for a kernel. */
   access?(input: number, inputs: readonly TensorType[], result: TensorType): Access;
@@ -54,8 +54,6 @@ export interface Op<Attrs> {
     domain(inputs: readonly TensorType[]): Shape;
     destination(context: BodyContext): Scalar;
   };
-  /** Memory that the kernel needs while it runs. */
-  scratch?(inputs: readonly TensorType[]): TensorType;
   /** The axis of input 0 along which positions are combined or moved. Its size must be fixed at compile time. */
   mixedAxis?(inputs: readonly TensorType[], attrs: Attrs): number;
 }

@@ -1,5 +1,5 @@
+import type { GraphBuilder, Tensor } from "../builder.js";
 import { sameShape } from "../dim.js";
-import type { Graph, Tensor } from "../graph.js";
 import type { ReduceKind } from "../scalar.js";
 import { demand, demandDtypes, type NoAttrs, type Op, type TensorType } from "./op.js";
 
@@ -28,7 +28,7 @@ function inferNorm([x, ...params]: readonly TensorType[]): TensorType {
   return demandRows(x);
 }
 
-function normalize(graph: Graph, x: Tensor, weight: Tensor, epsilon: number): Tensor {
+function normalize(graph: GraphBuilder, x: Tensor, weight: Tensor, epsilon: number): Tensor {
   const meanSquare = graph.apply("reduce", [graph.mul(x, x)], { kind: "mean" });
   return graph.mul(graph.mul(x, graph.apply("rsqrt", [graph.add(meanSquare, epsilon)])), weight);
 }

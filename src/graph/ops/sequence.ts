@@ -161,7 +161,6 @@ const sample: Op<NoAttrs> = {
     );
     return { dtype: "i32", shape: [rows] };
   },
-  scratch: ([logits]) => logits,
 };
 
 export const sequenceOps = { rope, cache_write, attention, sample };

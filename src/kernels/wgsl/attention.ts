@@ -1,5 +1,5 @@
 import { code, type Lines, powerOfTwoAtLeast, powerOfTwoAtMost, range } from "../code.js";
-import type { AttentionKernel } from "../kernel.js";
+import { type AttentionKernel, sharedHeads } from "../kernel.js";
 import { loadElement, readChunk } from "./decode.js";
 import { storeElements } from "./scalar.js";
 import { floatLiteral, Shader, type WgslKernel, WORKGROUP_BYTES } from "./shader.js";
@@ -27,9 +27,7 @@ interface Layout {
 function layoutOf(kernel: AttentionKernel, mostHeads: (size: number) => number): Layout {
   const [queries, keys, values] = kernel.ports;
   const size = kernel.operands[queries].columns;
-  const perKvHead = kernel.heads / kernel.kvHeads;
-  const limit = Math.max(1, Math.min(kernel.geometry.shared_heads, Math.floor(mostHeads(size))));
-  const shared = range(limit + 1).findLast((count) => perKvHead % count === 0) as number;
+  const shared = sharedHeads(kernel, Math.min(kernel.geometry.shared_heads, mostHeads(size)));
   return {
     shader: new Shader(kernel, [queries, keys, values]),
     kernel,

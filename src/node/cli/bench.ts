@@ -1,5 +1,6 @@
 import type { Prompter } from "../../engine/generation/prompter.js";
 import type { GenerationStats } from "../../engine/generation/reply.js";
+import { median } from "../../engine/measure.js";
 import { PlanrunError } from "../../host/errors.js";
 import { deviceName } from "../../host/profile.js";
 import { formatBytes } from "../../host/text.js";
@@ -16,11 +17,6 @@ interface BenchFlags extends ModelFlags {
 /** Token ids spread over the vocabulary, so that no tokenizer is needed. */
 export function benchPrompt(length: number, vocabularySize: number): number[] {
   return Array.from({ length }, (_, index) => (index * 7919 + 1) % vocabularySize);
-}
-
-export function median(values: readonly number[]): number {
-  const sorted = values.toSorted((a, b) => a - b);
-  return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
 }
 
 export async function benchCommand(

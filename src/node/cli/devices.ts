@@ -1,19 +1,39 @@
 import { PlanrunError } from "../../host/errors.js";
 import { deviceName } from "../../host/profile.js";
 import { thisMachine } from "../../validate/machine.js";
+import { Chooser } from "../../validate/policy.js";
 import { reasonOf, writeAtomically } from "../files.js";
 import { nodeHost } from "../host.js";
 import { printJson } from "./terminal.js";
 
-export async function devicesCommand({ json, saveProfile }: { json?: boolean; saveProfile?: string }): Promise<void> {
-  const { profile, advice } = await thisMachine(nodeHost);
+interface DevicesFlags {
+  readonly json?: boolean;
+  readonly saveProfile?: string;
+  readonly memory?: number;
+}
+
+export async function devicesCommand({ json, saveProfile, memory }: DevicesFlags): Promise<void> {
+  const machine = await thisMachine(nodeHost, [{ backend: "auto" }]);
+  const devices = machine.profile.devices.map((device) => ({ ...device, memory_bytes: memory ?? device.memory_bytes }));
+  const profile = { ...machine.profile, devices };
   if (saveProfile !== undefined) {
     await writeAtomically(saveProfile, `${JSON.stringify(profile, null, 2)}\n`).catch((cause) => {
       throw new PlanrunError("file_unreadable", `${saveProfile} cannot be written: ${reasonOf(cause)}`, { cause });
     });
   }
-  if (json) return printJson(profile);
-  for (const device of profile.devices) console.log(`${deviceName(device).padEnd(20)}${device.description}`);
-  if (!profile.devices.some(({ backend }) => backend === "webgpu"))
-    console.error(`There is no WebGPU adapter. ${advice}.`);
+  const unusable = machine.absences ?? [];
+  if (json) {
+    const listed = [
+      ...devices.map((device) => ({ ...device, usable: true })),
+      ...unusable.map((absence) => ({ ...absence, usable: false })),
+    ];
+    return printJson({ host_memory_bytes: profile.host_memory_bytes, devices: listed });
+  }
+  const chooser = new Chooser({}, machine.steering);
+  for (const device of devices) {
+    const blocker = chooser.blocker(device);
+    console.log(`${deviceName(device).padEnd(20)}${device.description}${blocker ? ` (not for auto: ${blocker})` : ""}`);
+  }
+  for (const absence of unusable) console.log(`${deviceName(absence).padEnd(20)}unusable: ${absence.reason}`);
+  for (const advice of new Set(unusable.flatMap((absence) => absence.advice ?? []))) console.log(`\n${advice}.`);
 }

@@ -1,6 +1,7 @@
 #!/usr/bin/env node
 import { createRequire } from "node:module";
 import { Command, CommanderError, InvalidArgumentError, Option } from "commander";
+import { BYTE_SIZE_RULE, parseByteSize } from "../../host/byte-size.js";
 import { isRefusal, messageOf, PlanrunError } from "../../host/errors.js";
 import { errorCodeOf } from "../files.js";
 import { EXIT, Interrupted, paint, UsageError } from "./terminal.js";
@@ -13,6 +14,12 @@ function number(text: string): number {
 function count(text: string): number {
   if (!/^[1-9]\d{0,8}$/.test(text)) throw new InvalidArgumentError("It must be a whole number above 0.");
   return Number(text);
+}
+
+function size(text: string): number {
+  const bytes = parseByteSize(/^\d+$/.test(text) ? `${text} B` : text);
+  if (bytes === undefined) throw new InvalidArgumentError(`It ${BYTE_SIZE_RULE}.`);
+  return bytes;
 }
 
 function tokenList(text: string): number[] {
@@ -93,8 +100,9 @@ function buildProgram(): Command {
 
   program
     .command("devices")
-    .description("list this machine's devices")
-    .option("--json", "print the machine's profile")
+    .description("list every candidate device, and why an unusable one is so")
+    .option("--json", "print one JSON document")
+    .option("--memory <size>", "the memory to record for each device, such as 8GiB", size)
     .option("--save-profile <file>", "write the profile, for validating plans elsewhere")
     .action(async (flags) => (await import("./devices.js")).devicesCommand(flags));
   return program;

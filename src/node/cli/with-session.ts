@@ -43,7 +43,10 @@ export async function withSession(
       signal: controller.signal,
       onProgress: (progress) => status.progress(progress),
       onNotice: (message) => status.notice(message),
-      onFallback: (fallback) => status.notice(`falling back from ${deviceName(fallback)}: ${fallback.reason}`),
+      onFallback: (fallback) =>
+        status.notice(
+          `falling back from ${deviceName(fallback)}${fallback.position === undefined ? "" : ` after ${fallback.position} tokens`}: ${fallback.reason}`,
+        ),
     });
     status.clear();
     if (session.fallbacks.length > 0) status.notice(`running on ${deviceName(session.device)}`);

@@ -1,0 +1,131 @@
+import { MAX_THREADS } from "../../../host/profile.js";
+import type { PhaseFunction } from "./instances.js";
+
+/**
+ * The shared memory through which threads run a list of phases with no messages.
+ *
+ * Phases are cut into chunks, and every chunk ever posted has a ticket, counting up. A thread takes the next ticket only
+ * when all earlier phases are done, so there is no barrier that a particular thread must reach: one that is late, asleep
+ * or busy with the event loop holds up nobody. Tickets wrap around, and are only ever compared by their difference.
+ */
+
+/** Indices of the counters, each on a cache line of its own. */
+export const [NEXT, DONE, POSTED, MESSAGES, FAILED, SIGNAL] = [0, 16, 32, 33, 34, 48];
+/** For each worker, whether it may hold a ticket. */
+const BUSY = 64;
+const TABLE = BUSY + 16 * MAX_THREADS;
+
+/** The columns of a phase's entry. Its addresses follow them. */
+const [FIRST_TICKET, CHUNKS, FUNCTION, UNITS, ROWS, ADDRESSES] = [0, 1, 2, 3, 4, 5];
+const ENTRY = 16;
+export const MAX_PHASES = 4096;
+
+export interface Task {
+  readonly functionIndex: number;
+  readonly units: number;
+  readonly chunks: number;
+  readonly rows: number;
+  readonly addresses: readonly number[];
+}
+
+export function createBoard(): Int32Array {
+  return new Int32Array(new SharedArrayBuffer(4 * (TABLE + ENTRY * MAX_PHASES)));
+}
+
+export function busyFlag(thread: number): number {
+  return BUSY + 16 * thread;
+}
+
+export function wakeWorkers(board: Int32Array): void {
+  Atomics.add(board, SIGNAL, 1);
+  Atomics.notify(board, SIGNAL);
+}
+
+/** Only once all that was posted before is done. */
+export function post(board: Int32Array, tasks: readonly Task[]): void {
+  let ticket = board[POSTED];
+  for (const [index, { functionIndex, units, chunks, rows, addresses }] of tasks.entries()) {
+    const at = TABLE + index * ENTRY;
+    board[at + FIRST_TICKET] = ticket;
+    board[at + CHUNKS] = chunks;
+    board[at + FUNCTION] = functionIndex;
+    board[at + UNITS] = units;
+    board[at + ROWS] = rows;
+    for (let binding = 0; binding < addresses.length; binding++) board[at + ADDRESSES + binding] = addresses[binding];
+    ticket = (ticket + chunks) | 0;
+  }
+  Atomics.store(board, POSTED, ticket);
+  wakeWorkers(board);
+}
+
+export function isFinished(board: Int32Array): boolean {
+  return Atomics.load(board, DONE) === Atomics.load(board, POSTED);
+}
+
+/** One thread at the board. */
+export class Claimant {
+  /** What a kernel threw on this thread, if one did. */
+  error: unknown;
+  readonly #board: Int32Array;
+  readonly #functions: readonly PhaseFunction[];
+  readonly #busy: number;
+  /** The end of the list that `#entry` points into. */
+  #posted = 0;
+  #entry = TABLE;
+
+  constructor(board: Int32Array, functions: readonly PhaseFunction[], thread: number) {
+    this.#board = board;
+    this.#functions = functions;
+    this.#busy = busyFlag(thread);
+  }
+
+  /** Runs one chunk, if one can run now. `messages` is how many this thread has applied; it must be up to date. */
+  runOne(messages: number): boolean {
+    const board = this.#board;
+    const ticket = Atomics.load(board, NEXT);
+    const posted = Atomics.load(board, POSTED);
+    if (ticket === posted || Atomics.load(board, MESSAGES) !== messages) return false;
+    // The table may be rewritten under a thread that is slow here. Then its ticket is gone, and the claim below fails.
+    let at = posted === this.#posted ? this.#entry : TABLE;
+    while (((ticket - board[at + FIRST_TICKET]) | 0) >= board[at + CHUNKS]) at += ENTRY;
+    this.#posted = posted;
+    this.#entry = at;
+    const first = board[at + FIRST_TICKET];
+    if (((Atomics.load(board, DONE) - first) | 0) < 0) return false;
+
+    board[this.#busy] = 1;
+    const claimed = Atomics.compareExchange(board, NEXT, ticket, ticket + 1) === ticket;
+    if (claimed) {
+      this.#run(at, (ticket - first) | 0);
+      Atomics.add(board, DONE, 1);
+    } else this.#entry = TABLE;
+    board[this.#busy] = 0;
+    return claimed;
+  }
+
+  #run(at: number, chunk: number): void {
+    const b = this.#board;
+    const share = b[at + UNITS] / b[at + CHUNKS];
+    const a = at + ADDRESSES;
+    try {
+      const [from, to] = [Math.round(chunk * share), Math.round((chunk + 1) * share)];
+      this.#functions[b[at + FUNCTION]](
+        from,
+        to,
+        b[at + ROWS],
+        b[a],
+        b[a + 1],
+        b[a + 2],
+        b[a + 3],
+        b[a + 4],
+        b[a + 5],
+        b[a + 6],
+        b[a + 7],
+        b[a + 8],
+      );
+    } catch (error) {
+      this.error = error;
+      Atomics.store(b, FAILED, 1);
+    }
+  }
+}

@@ -1,0 +1,110 @@
+import { messageOf, PlanrunError } from "../../../host/errors.js";
+import type { Host, WorkerHandle } from "../../../host/host.js";
+import {
+  busyFlag,
+  Claimant,
+  createBoard,
+  FAILED,
+  isFinished,
+  MAX_PHASES,
+  MESSAGES,
+  post,
+  type Task,
+  wakeWorkers,
+} from "./board.js";
+import { Instances, type SetupMessage } from "./instances.js";
+import type { WorkerMessage } from "./worker.js";
+
+/** The longest that the calling thread works before it lets the event loop turn, in milliseconds. */
+const TURN = 10;
+
+/** Runs kernels on the calling thread and `threads - 1` workers. With one thread it uses no shared memory. */
+export class ThreadPool {
+  readonly #host: Host;
+  readonly #instances = new Instances();
+  readonly #shared: { board: Int32Array; claimant: Claimant } | undefined;
+  readonly #workers: WorkerHandle[] = [];
+  #turnEnd = 0;
+  #failure: PlanrunError | undefined;
+  #disposed = false;
+
+  constructor(host: Host, threads: number, onNotice?: (message: string) => void) {
+    this.#host = host;
+    if (threads === 1) return;
+    const board = createBoard();
+    this.#shared = { board, claimant: new Claimant(board, this.#instances.functions, 0) };
+    for (let thread = 1; thread < threads; thread++) {
+      const worker = host.cpu.startWorker((reason) => {
+        if (this.#disposed) return;
+        if (Atomics.load(board, busyFlag(thread)))
+          this.#failure = new PlanrunError("device_lost", `a thread of the cpu device ended in mid-kernel: ${reason}`);
+        else onNotice?.(`a thread of the cpu device ended (${reason}), and the others go on without it`);
+      });
+      worker.post({ kind: "start", board, thread } satisfies WorkerMessage);
+      this.#workers.push(worker);
+    }
+  }
+
+  /** Gives every thread a memory or a kernel, and says which function a kernel's first phase is. */
+  install(message: SetupMessage): number {
+    const firstFunction = this.#instances.functions.length;
+    this.#instances.apply(message);
+    if (this.#shared) {
+      // Counted before it is sent, so that no worker has applied more than the board says, and goes back to sleep.
+      Atomics.add(this.#shared.board, MESSAGES, 1);
+      for (const worker of this.#workers) worker.post(message);
+      wakeWorkers(this.#shared.board);
+    }
+    return firstFunction;
+  }
+
+  async run(tasks: readonly Task[]): Promise<void> {
+    await this.#yieldTurn();
+    if (!this.#shared) return this.#runAlone(tasks);
+    const { board, claimant } = this.#shared;
+    for (let start = 0; start < tasks.length; start += MAX_PHASES) {
+      post(board, tasks.slice(start, start + MAX_PHASES));
+      for (let idle = 1; !isFinished(board); idle++) {
+        if ((claimant.runOne(board[MESSAGES]) || idle % 64 === 0) && performance.now() > this.#turnEnd)
+          await this.#yieldTurn();
+      }
+      if (Atomics.load(board, FAILED)) this.#fail(claimant.error ?? "a trap on another thread");
+    }
+  }
+
+  async dispose(): Promise<void> {
+    this.#disposed = true;
+    await Promise.all(this.#workers.splice(0).map((worker) => worker.terminate()));
+  }
+
+  async #runAlone(tasks: readonly Task[]): Promise<void> {
+    for (const { functionIndex, units, chunks, rows, addresses } of tasks) {
+      for (let chunk = 0; chunk < chunks; chunk++) {
+        try {
+          this.#instances.functions[functionIndex](
+            Math.round((chunk * units) / chunks),
+            Math.round(((chunk + 1) * units) / chunks),
+            rows,
+            ...addresses,
+          );
+        } catch (error) {
+          this.#fail(error);
+        }
+        if (performance.now() > this.#turnEnd) await this.#yieldTurn();
+      }
+    }
+  }
+
+  async #yieldTurn(): Promise<void> {
+    await this.#host.yieldToEventLoop();
+    if (this.#failure) throw this.#failure;
+    this.#turnEnd = performance.now() + TURN;
+  }
+
+  #fail(cause: unknown): never {
+    this.#failure = new PlanrunError("device_error", `a kernel failed on the cpu device: ${messageOf(cause)}`, {
+      cause,
+    });
+    throw this.#failure;
+  }
+}

@@ -1,0 +1,145 @@
+import { type DenseFormat, elementBytes, isPacked, type PackedFormat, packedLayout } from "../../graph/format.js";
+import { type Lines, range } from "../code.js";
+import { add, call, get, lane, mul, op, set, type Term, type WasmModule } from "./module.js";
+import { highHalves, shuffle } from "./vector.js";
+
+/** The weight decoder for single elements and dense runs. `packed-dot.ts` has the one for whole blocks of codes. */
+
+const divide = (value: Term, by: number): string => op("i32.div_u", value, by);
+const remainder = (value: Term, by: number): string => op("i32.rem_u", value, by);
+
+export function vectorOf(words: readonly string[]): string {
+  return words
+    .slice(1)
+    .reduce(
+      (vector, word, index) => `(i32x4.replace_lane ${index + 1} ${vector} ${word})`,
+      op("i32x4.splat", words[0]),
+    );
+}
+
+/** Sets `vscale` and `vbias`, so that a weight is `vscale * level + vbias`, for the elements at four flat indices. */
+export function gatherScales(
+  module: WasmModule,
+  operand: number,
+  format: PackedFormat,
+  indices: readonly string[],
+  words?: string,
+): Lines {
+  const { rows, columns } = module.operands[operand];
+  const { scales, subScales } = packedLayout(format, rows, columns);
+  const per = format.bias ? 2 : 1;
+  const gather = (access: "i32.load" | "i32.load8_s", size: number, stride: number, offset: number): string =>
+    vectorOf(
+      indices.map((index) =>
+        module.access(access, operand, module.address(operand, mul(divide(index, size), stride)), offset),
+      ),
+    );
+  const withSub = (value: string, part: number): string =>
+    subScales && format.subGroupSize
+      ? op(
+          "f32x4.mul",
+          value,
+          op("f32x4.convert_i32x4_s", gather("i32.load8_s", format.subGroupSize, per, subScales.offset + part)),
+        )
+      : value;
+  const bias = format.bias ? withSub(highHalves(module, get("vpairs")), 1) : module.float(0);
+  return [
+    set("vpairs", words ?? gather("i32.load", format.groupSize, 2 * per, scales.offset)),
+    set("vscale", withSub(highHalves(module, op("i32x4.shl", get("vpairs"), 16)), 0)),
+    set(
+      "vbias",
+      format.zeroPoint && !format.codeTable
+        ? module.multiplyAdd(get("vscale"), module.float(-format.zeroPoint), bias)
+        : bias,
+    ),
+  ];
+}
+
+function packedElement(module: WasmModule, operand: number, format: PackedFormat): Lines {
+  const { rows, columns } = module.operands[operand];
+  const [row, column] = [get("row"), get("column")];
+  const planes = packedLayout(format, rows, columns).planes.map(({ offset, rowBytes, width, shift }) => {
+    const at = add(add(mul(row, rowBytes), mul(divide(column, 32), 4 * width)), remainder(column, 4 * width));
+    const byte = module.access("i32.load8_s", operand, module.address(operand, at), offset);
+    return op(
+      "i32.shl",
+      op("i32.and", op("i32.shr_u", byte, mul(divide(remainder(column, 32), 4 * width), width)), 2 ** width - 1),
+      shift,
+    );
+  });
+  const level = format.codeTable
+    ? format.codeTable.reduce(
+        (other, value, code) => op("select", term32(value), other, op("i32.eq", get("code"), code)),
+        term32(0),
+      )
+    : op("f32.convert_i32_s", get("code"));
+  return [
+    set("row", divide(get("index"), columns)),
+    set("column", remainder(get("index"), columns)),
+    set(
+      "code",
+      planes.reduce((a, b) => op("i32.or", a, b)),
+    ),
+    gatherScales(module, operand, format, [get("index")]),
+    lane(module.multiplyAdd(op("f32x4.splat", level), get("vscale"), get("vbias")), 0),
+  ];
+}
+
+const term32 = (value: number): string => `(f32.const ${value})`;
+
+/** Values 0 to 3, or with `upper` 4 to 7, of a vector of eight 16-bit floats. */
+export function widen(module: WasmModule, format: DenseFormat, vector: string, upper = false): string {
+  const words = shuffle(
+    module.bits(0),
+    vector,
+    range(8).map((index) => (upper ? 4 : 0) + (index >> 1) + 8 * (index & 1)),
+    2,
+  );
+  return format === "f16" ? highHalves(module, words) : words;
+}
+
+/** The bits of the element at a flat index, as the type that it is computed in. */
+export function loadElement(module: WasmModule, operand: number, index: string): string {
+  const { format } = module.operands[operand];
+  if (isPacked(format))
+    return call(
+      module.func(`load${operand}`, ["index"], "i32", () => packedElement(module, operand, format)),
+      index,
+    );
+  const word = module.access("i32.load", operand, module.address(operand, mul(index, elementBytes(format))));
+  if (elementBytes(format) === 4) return word;
+  return format === "bf16"
+    ? op("i32.shl", word, 16)
+    : lane(highHalves(module, op("i32x4.splat", op("i32.shl", word, 16))), 0);
+}
+
+/** The four elements from a flat index. Those past the operand's end are garbage. */
+export function loadRun(module: WasmModule, operand: number, index: string): string {
+  const { format, rows, columns } = module.operands[operand];
+  if (isPacked(format))
+    return vectorOf(
+      range(4).map((offset) => loadElement(module, operand, remainder(add(index, offset), rows * columns))),
+    );
+  const vector = module.access("v128.load", operand, module.address(operand, mul(index, elementBytes(format))));
+  return elementBytes(format) === 4 ? vector : widen(module, format, vector);
+}
+
+/** A vector with all but its first `count` lanes zeroed. */
+export function firstLanes(module: WasmModule, vector: string, count: number): string {
+  if (count >= 4) return vector;
+  return count <= 0
+    ? module.bits(0)
+    : op("v128.and", vector, module.bits(...range(4).map((index) => (index < count ? -1 : 0))));
+}
+
+/** Sets `name0` and `name1` to the eight values at an address in a dense operand, of which `count` exist. */
+export function readEight(module: WasmModule, operand: number, address: string, name: string, count = 8): Lines {
+  const format = module.operands[operand].format as DenseFormat;
+  const isHalf = elementBytes(format) === 2;
+  const value = (half: number): string =>
+    isHalf ? widen(module, format, get(name), half === 1) : module.access("v128.load", operand, address, 16 * half);
+  return [
+    isHalf && set(name, module.access("v128.load", operand, address)),
+    range(2).map((half) => set(`${name}${half}`, firstLanes(module, value(half), count - 4 * half))),
+  ];
+}

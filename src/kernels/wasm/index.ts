@@ -1,0 +1,28 @@
+import type { KernelDescription, SampleKernel } from "../kernel.js";
+import { writeAttention } from "./attention.js";
+import { writeLinear } from "./linear.js";
+import { type WasmKernel, WasmModule, type WasmOptions } from "./module.js";
+import { writeMap, writeReduce } from "./rowwise.js";
+
+/** Sampling is one short pass of branchy code, which JavaScript does as well. */
+export type WasmDescription = Exclude<KernelDescription, SampleKernel>;
+
+export function generateWasm(kernel: WasmDescription, options: WasmOptions): WasmKernel {
+  const module = new WasmModule(kernel, options);
+  if (kernel.kind === "map") writeMap(module, kernel);
+  else if (kernel.kind === "reduce") writeReduce(module, kernel);
+  else if (kernel.kind === "linear") writeLinear(module, kernel);
+  else writeAttention(module, kernel);
+  return module.finish();
+}
+
+/** The binding that a kernel reads most, in whose memory it should therefore run. */
+export function hotBinding(kernel: WasmDescription): number {
+  const operand =
+    kernel.kind === "linear"
+      ? kernel.sections[0].taps[0].operand
+      : kernel.kind === "attention"
+        ? kernel.ports[1]
+        : kernel.body.operand;
+  return kernel.operands[operand].binding;
+}

@@ -1,0 +1,4 @@
+import { beforeEach } from "vitest";
+
+// A test that needs a WebGPU adapter has "webgpu" in its name, or in its suite's.
+beforeEach(({ task, skip }) => skip(!process.env.PLANRUN_TEST_ADAPTER && task.fullTestName.includes("webgpu")));
