@@ -108,7 +108,7 @@ it.each([
 
 it("checks a policy's entries, and warns of keys that the chain gives no effect", () => {
   expect(() => planOf({ device: AUTO, device_policy: { deny: ["cup"] } })).toThrow(
-    /"cup" is no backend or device\n.*allowed: webgpu/,
+    /"cup" is no backend or device[\s\S]*allowed: webgpu/,
   );
   const paths = planOf({ device: GPU, device_policy: {}, limits: { threads: 2 } })
     .validateStructure()

@@ -88,7 +88,7 @@ describe.each(DEVICES)("a graph on $backend", (device) => {
       cacheHitRate: 0.5,
     });
     expect(stats.kernels).toEqual([
-      { key: kernels[0].key, name: "linear+relu", launches: 2, milliseconds: expect.any(Number) },
+      { key: kernels[0].key, name: "matmul+relu", launches: 2, milliseconds: expect.any(Number) },
     ]);
     expect(stats.totalMilliseconds).toBeGreaterThan(stats.kernels[0].milliseconds);
   });

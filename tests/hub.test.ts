@@ -1,7 +1,7 @@
 import { existsSync, readdirSync, readFileSync, readlinkSync } from "node:fs";
 import { join } from "node:path";
 import { afterEach, beforeEach, expect, it, vi } from "vitest";
-import { loadModel, validatePlan } from "../src/node/index.js";
+import { choosePlan, loadModel, validatePlan } from "../src/node/index.js";
 import { COMMIT, mockHub } from "./support/hub.js";
 import { EXPECTED, editedModel, GREEDY, planOf, scratchFolder } from "./support/models.js";
 
@@ -109,4 +109,31 @@ it("names a model or revision that does not exist", async () => {
   await expectRefusal("model_not_found", 'no revision "v2"', "acme/tiny@v2");
   await expectRefusal("model_not_found", "is not a revision", "acme/tiny@a/../../x");
   await expectRefusal("model_not_found", "was not found: there is no", "./acme/tiny");
+});
+
+it("choosePlan takes the first plan that fits, and says what it would download, from headers alone", async () => {
+  const plans = [
+    planOf({ model: "acme/other" }),
+    "absent.yaml",
+    ...[1000, 2 ** 20].map((device_memory_bytes) => planOf({ model: "acme/tiny", limits: { device_memory_bytes } })),
+  ];
+  const choice = await choosePlan(plans);
+  expect([choice.index, choice.plan, choice.downloadBytes]).toEqual([
+    3,
+    plans[3],
+    readFileSync(join(folder, "model.safetensors")).length,
+  ]);
+  expect(choice.refused.map(({ diagnostics }) => diagnostics[0].code)).toEqual([
+    "model_not_found",
+    "file_unreadable",
+    "over_budget",
+  ]);
+  await expect(choosePlan(plans.slice(0, 3))).rejects.toMatchObject({
+    code: "plan_invalid",
+    diagnostics: { length: 3 },
+  });
+  await expect(loadModel(plans[2])).rejects.toThrow("over_budget");
+  expect(new Set(weightRanges())).toEqual(new Set(["bytes=0-131071"]));
+  await expectToRun();
+  expect((await choosePlan(plans)).downloadBytes).toBe(0);
 });

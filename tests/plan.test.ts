@@ -4,7 +4,7 @@ import { describe, expect, it } from "vitest";
 import { parseByteSize } from "../src/host/byte-size.js";
 import { nodeHost } from "../src/node/host.js";
 import { ExecutionPlan } from "../src/node/index.js";
-import { readPlanFile } from "../src/plan/files.js";
+import { planFrom } from "../src/plan/files.js";
 import { scratchFile } from "./support/models.js";
 
 const HEAD = 'schema_version: 4\ndevice: { backend: webgpu, device: "gpu:0" }\n';
@@ -23,7 +23,6 @@ const summary = (text) =>
 
 const EVERY_KEY = `${HEAD}
 $schema: ../schemas/plan.schema.json
-extends: base.yaml
 model: { source: acme/tiny, revision: v1, file: model.safetensors }
 fallback: [{ backend: auto, device: fastest }]
 device_profile: machine.json
@@ -60,7 +59,7 @@ describe("structure", () => {
     ["Topology: {}", "3:1 error unknown_key /Topology", 'did you mean "topology"?'],
     ["topology: { tensor: 0 }", "3:21 error invalid_value /topology/tensor", "must be at least 1, but is 0"],
     ["topology: { data: 1.5 }", "3:19 error invalid_type /topology/data", "must be a whole number"],
-    ["topology: { data: 9007199254740993 }", "3:19 error invalid_value /topology/data", "must be at most"],
+    ["topology: { data: 9007199254740993 }", "3:19 error invalid_value /topology/data", "beyond 2^53"],
     [
       "residency: { mode: Fully_Resident }",
       "3:20 error invalid_value /residency/mode",
@@ -149,6 +148,24 @@ describe("structure", () => {
     ],
   ])("refuses %s", (_, text, code) => expect(diagnosticsOf(text).map((diagnostic) => diagnostic.code)).toEqual([code]));
 
+  it("shows at most 100 faults, each with a short piece of its line", () => {
+    const found = diagnosticsOf(
+      JSON.stringify({ schema_version: 4, device: DEVICE, ...Array.from({ length: 30_000 }, () => 1) }),
+    );
+    expect(found.filter(({ code }) => code === "too_many_faults")).toMatchObject([
+      { message: "29900 more faults are not shown" },
+    ]);
+    expect([found.length, Math.max(...found.map(({ excerpt }) => excerpt.text.length))]).toEqual([101, 160]);
+  });
+
+  it("points into the anchor that a merge key took a value from", () => {
+    const text = "schema_version: 4\ndevice: &d { backend: cpu, device: 7 }\nfallback: [{ <<: *d }]";
+    expect(summary(text)).toEqual([
+      "2:36 error invalid_type /device/device",
+      "2:36 error invalid_type /fallback/0/device",
+    ]);
+  });
+
   it("migrates version 2 with a warning, and points at the old keys", () => {
     const old = `${HEAD.replace("4", "2")}max_mapped_shards: 7\nrequired_capabilities: { transfers: true, persistent_cache: true }\n`;
     const plan = ExecutionPlan.parse(old);
@@ -183,18 +200,19 @@ describe("files as people save them", () => {
       clean.replace("device: {", "device: &d {").replace("[{ backend: webgpu,", "[{ <<: *d,"),
     ],
     ["JSON with tabs and comments", `// a plan\n${json.replace("{", "{ /* it's\n fine */")}`],
-  ])("reads %s like a clean file", async (_, content) => {
-    expect((await readPlanFile(nodeHost, scratchFile("plan", content))).toJSON()).toEqual(JSON.parse(json));
+  ])("reads %s like a clean file", (_, content) => {
+    expect(planFrom(nodeHost.disk, scratchFile("plan", content)).toJSON()).toEqual(JSON.parse(json));
   });
 
-  it("names a file that is missing or is not text", async () => {
-    await expect(readPlanFile(nodeHost, "absent.yaml")).rejects.toThrow(
-      "absent.yaml cannot be read: there is no such file",
-    );
-    await expect(readPlanFile(nodeHost, scratchFile("plan", Buffer.of(0x61, 0xe9, 0x61)))).rejects.toThrow(
+  it("names a file that is missing or is not text", () => {
+    expect(() => planFrom(nodeHost.disk, "absent.yaml")).toThrow("absent.yaml cannot be read: there is no such file");
+    expect(() => planFrom(nodeHost.disk, scratchFile("plan", Buffer.of(0x61, 0xe9, 0x61)))).toThrow(
       "not UTF-8 or UTF-16",
     );
   });
+
+  it("names a space that is not one", () =>
+    expect(diagnosticsOf(clean.replace(": 4", ":\u00a04"))[0].hint).toContain("U+00A0"));
 });
 
 describe("ExecutionPlan", () => {

@@ -137,6 +137,21 @@ describe("the model stage and the planner", () => {
     ]);
   });
 
+  it("checks host memory, inspected names and the plan's chat template", async () => {
+    const keys = { inspect: ["layers.2", "layer.1.mlp"], generation: { chat_template: "{% if %}" } };
+    expect((await refusal(keys, { model })).map(({ path }) => path)).toEqual([
+      "/inspect/0",
+      "/inspect/1",
+      "/generation/chat_template",
+    ]);
+    expect(await refusal({ limits: { host_memory_bytes: 100 } }, { model })).toMatchObject([
+      { code: "over_budget", path: "/limits/host_memory_bytes" },
+    ]);
+    expect(await refusal({}, { model, profile: { ...profile, host_memory_bytes: 100 } })).toMatchObject([
+      { code: "over_budget", path: "/device" },
+    ]);
+  });
+
   it("takes only what validation returned", async () => {
     const forged = { ...(await validatePlan(planOf({ device: GPU }), { profile, model })) };
     expect(() => planExecution(forged)).toThrow("has not been validated");

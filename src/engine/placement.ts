@@ -120,7 +120,10 @@ export class Placement {
     try {
       const store = await WeightStore.allocate(host, device, program as Program);
       const executor = await Executor.create(device, program as Program, store);
-      await model.files.fetch(model.weightFiles, options);
+      await model.files.fetch(
+        model.weightFiles.map(({ name }) => name),
+        options,
+      );
       await store.load(model.params, options);
       return { spec, device, sequence: new Sequence(executor, 0) };
     } catch (error) {

@@ -36,7 +36,7 @@ export interface Session {
 const CAPABILITIES: SessionCapabilities = {
   persistent_cache: true,
   output_observation: true,
-  activation_inspection: false,
+  activation_inspection: true,
 };
 
 export class ModelSession implements Session {

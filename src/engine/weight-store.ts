@@ -3,13 +3,11 @@ import { isPacked, roundUp, sameFormat, storedArrays, storedBytes } from "../gra
 import { type LazyParam, lazyArray, lazyTable, lazyTranspose, type ParamData } from "../graph/param.js";
 import { invariant, PlanrunError } from "../host/errors.js";
 import type { Host, TransferOptions } from "../host/host.js";
+import { FLUSH_BYTES, rowsPerUpload } from "../planner/host-memory.js";
 import type { Piece, Program, Region, Slot } from "../planner/program.js";
 import type { BufferRange } from "./backends/backend.js";
 import type { Device } from "./device.js";
 import { RegionSet } from "./region-set.js";
-
-/** Bytes read at once. The host's share of a load is a small multiple of this, whatever the model's size. */
-const CHUNK_BYTES = 4 * 2 ** 20;
 
 export function isPersistent({ kind }: Region): boolean {
   return kind === "weight" || kind === "table" || kind === "state";
@@ -25,11 +23,7 @@ class Uploader {
     const { format, columns, leaf } = piece;
     const firstRow = "firstRow" in leaf ? (leaf.firstRow ?? 0) : 0;
     const destinations = storedArrays(piece);
-    // Four rows of any array are whole words, which is what a device can write.
-    const step = roundUp(
-      Math.ceil(CHUNK_BYTES / Math.max(1, storedBytes({ format: source.format, rows: 1, columns }))),
-      4,
-    );
+    const step = rowsPerUpload(piece);
     for (let start = 0; start < piece.rows; start += step) {
       const rows = Math.min(step, piece.rows - start);
       const stored = { format: source.format, rows, columns };
@@ -101,8 +95,7 @@ export class WeightStore {
           this.regions.write({ ...slot, offset: slot.offset + piece.offset + offset }, bytes);
           unflushed += bytes.length;
         }
-        // A driver keeps its own copy of each write until the queue has drained.
-        if (unflushed >= 2 * CHUNK_BYTES) {
+        if (unflushed >= FLUSH_BYTES) {
           await this.#device.flush();
           await this.#host.yieldToEventLoop();
           unflushed = 0;

@@ -72,6 +72,17 @@ export interface HeadBlock extends BlockBase {
 
 export type Block = EmbeddingBlock | AttentionBlock | MlpBlock | HeadBlock;
 
+export function weightsOf(block: Block): Weight[] {
+  if (block.kind === "embedding") return block.positions ? [block.tokens, block.positions] : [block.tokens];
+  const projections =
+    block.kind === "attention"
+      ? [block.query, block.key, block.value, block.output]
+      : block.kind === "mlp"
+        ? [block.gate, block.up, block.down]
+        : [block.projection];
+  return [block.norm, ...projections].flatMap((part) => [part?.weight ?? [], part?.bias ?? []].flat());
+}
+
 /** HIR: a language model as a chain of blocks, from tokens to logits. */
 export interface HirModule {
   readonly stage: "hir";

@@ -27,6 +27,8 @@ export class GraphBuilder {
   readonly #leafNames = new Set<string>();
   /** The block that new nodes belong to. */
   block: string | undefined;
+  /** The composite op that new nodes come from. */
+  origin: OpName | undefined;
 
   input(name: string, shape: Shape, dtype: DType = "f32"): Tensor {
     return this.leaf({ kind: "input", name }, shape, dtype);
@@ -64,6 +66,7 @@ export class GraphBuilder {
       inputs: ids,
       ...inferType(this.#nodes.length, op, inputs, attrs),
       block: this.block,
+      origin: this.origin,
     });
   }
 

@@ -41,7 +41,8 @@ function print(polynomial: Polynomial): Dim {
 }
 
 export function canonicalDim(dim: Dim): Dim {
-  return print(parse(dim));
+  const isPlain = typeof dim === "number" ? Number.isSafeInteger(dim) && dim >= 0 : SYMBOL.test(dim);
+  return isPlain ? dim : print(parse(dim));
 }
 
 export function addDims(left: Dim, right: Dim): Dim {
@@ -50,6 +51,7 @@ export function addDims(left: Dim, right: Dim): Dim {
 
 export function multiplyDims(left: Dim, right: Dim): Dim {
   if (typeof left === "number" && typeof right === "number") return left * right;
+  if (left === 1 || right === 1) return left === 1 ? right : left;
   const terms = (dim: Dim): string[] => String(dim).split("+");
   return canonicalDim(
     terms(left)

@@ -32,6 +32,8 @@ export interface LeafNode extends NodeBase {
 export interface OpNode extends NodeBase {
   readonly op: OpName;
   readonly attrs: object;
+  /** The composite op that this node is part of the expansion of. */
+  readonly origin?: OpName;
 }
 
 export type Node = LeafNode | OpNode;

@@ -83,10 +83,11 @@ export class ScalarBuilder {
   readonly #byText = new Map<string, Scalar>();
 
   emit(operation: Operation, type: DType, args: readonly Scalar[] = []): Scalar {
-    const instruction = { ...operation, type, args: args.map(({ id }) => id) };
-    const text = JSON.stringify(instruction);
+    const ids = args.map(({ id }) => id);
+    const text = `${Object.values(operation)} ${type} ${ids}`;
     let scalar = this.#byText.get(text);
     if (!scalar) {
+      const instruction = { ...operation, type, args: ids };
       scalar = {
         id: this.#code.push(instruction) - 1,
         type,

@@ -3,6 +3,7 @@ const REFUSAL_CODES = [
   "plan_invalid",
   "profile_invalid",
   "file_unreadable",
+  "file_unwritable",
   "model_not_found",
   "model_unsupported",
   "model_corrupt",

@@ -35,6 +35,8 @@ export interface ModelFiles {
   read(name: string): Promise<Uint8Array | undefined>;
   /** A large file. Opening it downloads nothing, so headers can be checked first. */
   open(name: string): Promise<ByteSource | undefined>;
+  /** How many bytes of these files are not local yet. A name that the model lacks counts for none. */
+  missingBytes(names: readonly string[]): Promise<number>;
   /** Makes these files local, so that reading all of them is fast. */
   fetch(names: readonly string[], options: TransferOptions): Promise<void>;
 }
@@ -58,6 +60,20 @@ export interface GpuInventory {
   readonly advice: string;
 }
 
+/** Small files: plans, profiles and templates. It is synchronous, so that `ExecutionPlan.parse` can follow `extends`. */
+export interface Disk {
+  /** An absolute path, from the folder `base` or else the working directory. */
+  resolve(base: string | undefined, path: string): string;
+  folderOf(path: string): string;
+  /** `path` as the file `file` means it, relative if both are. */
+  beside(file: string, path: string): string;
+  /** The way from a folder to a path. It begins with a dot, so that it cannot be taken for a hub id. */
+  relative(folder: string, path: string): string;
+  exists(path: string): boolean;
+  /** Reads a whole file, and refuses one above `maxBytes` without reading it all. */
+  read(path: string, maxBytes: number): Uint8Array;
+}
+
 export interface WorkerHandle {
   post(message: unknown): void;
   terminate(): Promise<void>;
@@ -77,11 +93,7 @@ export interface Host {
   readonly memoryBytes: number;
   readonly cpu: CpuHost;
   environment(name: string): string | undefined;
-  /** Resolves `path` against the folder `base`, or against the working directory. */
-  resolvePath(base: string | undefined, path: string): string;
-  folderOf(path: string): string;
-  /** Reads a whole file, and refuses one above `maxBytes` without reading it all. */
-  readFile(path: string, maxBytes: number): Promise<Uint8Array>;
+  readonly disk: Disk;
   openModel(reference: ModelReference, base: string | undefined, options: TransferOptions): Promise<ModelFiles>;
   gpus(): Promise<GpuInventory>;
   /** Awaits work on a GPU without spinning a core, and without starving the event loop. */

@@ -73,9 +73,12 @@ export const PROFILE_VERSION = 1;
 export const profileSchema = z
   .object({
     $schema: z.string().optional(),
-    profile_version: z.literal(PROFILE_VERSION),
-    host_memory_bytes: byteSize,
-    devices: z.array(deviceProfile),
+    description: z.string().optional().describe("What the machine is."),
+    profile_version: z.literal(PROFILE_VERSION).describe("The version of this format."),
+    host_memory_bytes: byteSize.describe(
+      "The memory of the machine, which the cpu backend and software adapters also use.",
+    ),
+    devices: z.array(deviceProfile).describe("Its devices."),
   })
   .strict()
   .describe("A machine that plans are validated against.");

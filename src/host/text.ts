@@ -7,10 +7,24 @@ export function decodeText(bytes: Uint8Array): string {
   return new TextDecoder(encoding, { fatal: true }).decode(bytes);
 }
 
+const STRING_COMMENT_OR_TAB = /"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|\/\/[^\n]*|\/\*[\s\S]*?(?:\*\/|$)|\t/g;
+
 /** Turns the comments and tabs of JSON text into spaces, so that every other character keeps its position. */
 export function blankJsonComments(text: string): string {
-  const stringOrBlank = /"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|\/\/[^\n]*|\/\*[\s\S]*?(?:\*\/|$)|\t/g;
-  return text.replace(stringOrBlank, (match) => (match[0] === '"' ? match : match.replace(/[^\r\n]/g, " ")));
+  return text.replace(STRING_COMMENT_OR_TAB, (match) => (match[0] === '"' ? match : match.replace(/[^\r\n]/g, " ")));
+}
+
+/** The comments of JSON text, each with its lines. */
+export function jsonComments(text: string): { start: number; end: number; lines: string[] }[] {
+  return [...text.matchAll(STRING_COMMENT_OR_TAB)].flatMap(({ 0: match, index: start }) => {
+    const lines = (match[1] === "*" ? match.replace(/\*\/$/, "") : match).slice(2).split("\n");
+    return match[0] === "/" ? [{ start, end: start + match.length, lines: lines.map((line) => line.trimEnd()) }] : [];
+  });
+}
+
+/** One line that is safe to print: a control character becomes one visible character, so columns are kept. */
+export function printable(text: string): string {
+  return text.replaceAll("\t", " ").replace(/[\p{Cc}\u2028\u2029\u202a-\u202e\u2066-\u2069]/gu, "\uFFFD");
 }
 
 /** Parses a JSON file that a person may have edited: any encoding of `decodeText`, and comments. */

@@ -9,6 +9,14 @@ export interface ChatMessage {
 
 type Variables = Readonly<Record<string, unknown>>;
 
+export function parseTemplate(source: string): Template {
+  try {
+    return new Template(source);
+  } catch (error) {
+    throw new PlanrunError("model_unsupported", `the chat template cannot be parsed: ${messageOf(error)}`);
+  }
+}
+
 /** Turns messages into a prompt. Their text is data to the template, and is never itself read as one. */
 export class ChatFormat {
   readonly #template: Template;
@@ -16,11 +24,7 @@ export class ChatFormat {
 
   constructor(source: string, tokenizer: Tokenizer) {
     this.#tokenizer = tokenizer;
-    try {
-      this.#template = new Template(source);
-    } catch (error) {
-      throw new PlanrunError("model_unsupported", `the chat template cannot be parsed: ${messageOf(error)}`);
-    }
+    this.#template = parseTemplate(source);
   }
 
   encode(messages: readonly ChatMessage[], variables: Variables = {}): number[] {

@@ -1,6 +1,6 @@
 import { z } from "zod/v3";
 import { PlanrunError } from "../host/errors.js";
-import type { ModelFiles } from "../host/host.js";
+import type { ByteSource, ModelFiles } from "../host/host.js";
 import { quote } from "../host/text.js";
 import { parseWith, readJson } from "./json.js";
 import { readSafetensorsHeader, type StoredTensor } from "./safetensors.js";
@@ -8,7 +8,7 @@ import { readSafetensorsHeader, type StoredTensor } from "./safetensors.js";
 export interface Checkpoint {
   readonly tensors: ReadonlyMap<string, StoredTensor>;
   /** The files that hold them. */
-  readonly fileNames: readonly string[];
+  readonly sources: readonly ByteSource[];
 }
 
 const INDEX_SUFFIX = ".safetensors.index.json";
@@ -20,24 +20,25 @@ async function readShards(files: ModelFiles, indexName: string): Promise<Checkpo
   const homes = parseWith(indexSchema, index, indexName).weight_map;
   const folder = indexName.slice(0, indexName.lastIndexOf("/") + 1);
   const tensors = new Map<string, StoredTensor>();
-  const shards = [...new Set(Object.values(homes))];
-  for (const shard of shards) {
+  const sources: ByteSource[] = [];
+  for (const shard of new Set(Object.values(homes))) {
     const source = await files.open(folder + shard);
     if (!source)
       throw new PlanrunError(
         "model_corrupt",
         `${files.label} lacks the shard ${quote(shard)}, which ${indexName} lists`,
       );
+    sources.push(source);
     for (const [name, tensor] of await readSafetensorsHeader(source))
       if (homes[name] === shard) tensors.set(name, tensor);
   }
-  return { tensors, fileNames: shards.map((shard) => folder + shard) };
+  return { tensors, sources };
 }
 
 async function readNamed(files: ModelFiles, name: string): Promise<Checkpoint | undefined> {
   if (name.endsWith(INDEX_SUFFIX)) return readShards(files, name);
   const source = await files.open(name);
-  return source && { tensors: await readSafetensorsHeader(source), fileNames: [name] };
+  return source && { tensors: await readSafetensorsHeader(source), sources: [source] };
 }
 
 function isSafetensors(name: string): boolean {

@@ -7,6 +7,7 @@ import { type GenerationSettings, generationSchema } from "../plan/schema.js";
 import { demandSafetensors, readCheckpoint } from "./checkpoint.js";
 import { familyOf } from "./families/index.js";
 import { type Json, parseWith, readJson } from "./json.js";
+import { TOKENIZER_FILES } from "./tokenizer.js";
 import { WeightCatalog } from "./weights.js";
 
 /** What the model's generation_config.json asks for. */
@@ -21,7 +22,7 @@ export interface Model {
   readonly files: ModelFiles;
   readonly graph: HirModule;
   readonly params: ReadonlyMap<string, LazyParam>;
-  readonly weightFiles: readonly string[];
+  readonly weightFiles: readonly { readonly name: string; readonly size: number }[];
   readonly defaults: ModelDefaults;
 }
 
@@ -63,7 +64,12 @@ export async function readModel(
   if (!config) throw new PlanrunError("model_not_found", `${files.label} has no config.json`);
   const build = familyOf(config).configure(config);
   const defaults = readDefaults(config, (await readJson(files, "generation_config.json")) ?? {});
-  const { tensors, fileNames } = await readCheckpoint(files);
+  const { tensors, sources } = await readCheckpoint(files);
   const weights = new WeightCatalog(tensors);
-  return { files, graph: build(weights), params: weights.params, weightFiles: fileNames, defaults };
+  return { files, graph: build(weights), params: weights.params, weightFiles: sources, defaults };
+}
+
+/** What loading the model would still have to download. */
+export function downloadBytes({ files, weightFiles }: Model): Promise<number> {
+  return files.missingBytes([...weightFiles.map(({ name }) => name), ...TOKENIZER_FILES]);
 }

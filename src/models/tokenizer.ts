@@ -24,6 +24,14 @@ interface Backing {
   get_added_tokens_decoder(): Map<number, { special: boolean }>;
 }
 
+export const TOKENIZER_FILES = [
+  "tokenizer.json",
+  "tokenizer_config.json",
+  "special_tokens_map.json",
+  "chat_template.jinja",
+  "chat_template.json",
+];
+
 function namedTokensOf(config: Json): Record<string, string> {
   return Object.fromEntries(
     Object.entries(config).flatMap(([key, value]) => {

@@ -1,9 +1,9 @@
 import { randomUUID } from "node:crypto";
-import { type FileHandle, mkdir, open, rename, rm, stat, writeFile } from "node:fs/promises";
+import { chmod, type FileHandle, mkdir, open, realpath, rename, rm, stat, writeFile } from "node:fs/promises";
 import { dirname, isAbsolute } from "node:path";
 import { messageOf, PlanrunError } from "../host/errors.js";
 import type { ByteSource } from "../host/host.js";
-import { formatBytes, quote } from "../host/text.js";
+import { quote } from "../host/text.js";
 
 const REASONS: Record<string, string> = {
   ENOENT: "there is no such file",
@@ -22,6 +22,10 @@ export function reasonOf(error: unknown): string {
   return REASONS[errorCodeOf(error) ?? ""] ?? messageOf(error);
 }
 
+export function unreadable(path: string, cause: unknown): PlanrunError {
+  return new PlanrunError("file_unreadable", `${path} cannot be read: ${reasonOf(cause)}`, { cause });
+}
+
 async function withFile<T>(path: string, use: (file: FileHandle) => Promise<T>): Promise<T> {
   let file: FileHandle | undefined;
   try {
@@ -29,25 +33,10 @@ async function withFile<T>(path: string, use: (file: FileHandle) => Promise<T>):
     return await use(file);
   } catch (cause) {
     if (cause instanceof PlanrunError) throw cause;
-    throw new PlanrunError("file_unreadable", `${path} cannot be read: ${reasonOf(cause)}`, { cause });
+    throw unreadable(path, cause);
   } finally {
     await file?.close();
   }
-}
-
-/** Reads to the end, which for a pipe is not known beforehand. */
-export function readSmallFile(path: string, maxBytes: number): Promise<Uint8Array> {
-  return withFile(path, async (file) => {
-    const parts: Uint8Array[] = [];
-    const expected = (await file.stat()).size;
-    for (let total = 0; Math.max(expected, total) <= maxBytes; ) {
-      const { bytesRead, buffer } = await file.read(Buffer.allocUnsafe(Math.max(expected - total, 4096)));
-      if (bytesRead === 0) return Buffer.concat(parts);
-      parts.push(buffer.subarray(0, bytesRead));
-      total += bytesRead;
-    }
-    throw new PlanrunError("file_unreadable", `${path} is larger than the limit of ${formatBytes(maxBytes)}`);
-  });
 }
 
 export async function statIfPresent(path: string): Promise<import("node:fs").Stats | undefined> {
@@ -55,7 +44,7 @@ export async function statIfPresent(path: string): Promise<import("node:fs").Sta
     return await stat(path);
   } catch (cause) {
     if (["ENOENT", "ENOTDIR", "ENAMETOOLONG"].includes(errorCodeOf(cause) ?? "")) return undefined;
-    throw new PlanrunError("file_unreadable", `${path} cannot be read: ${reasonOf(cause)}`, { cause });
+    throw unreadable(path, cause);
   }
 }
 
@@ -99,4 +88,19 @@ export async function replaceAtomically(path: string, create: (temporary: string
 
 export function writeAtomically(path: string, data: string | Uint8Array): Promise<void> {
   return replaceAtomically(path, (temporary) => writeFile(temporary, data));
+}
+
+/** Writes a file that the user named. One that exists keeps its permissions, and a link stays a link. */
+export async function saveFile(path: string, text: string): Promise<void> {
+  try {
+    const existing = await statIfPresent(path);
+    // A device or a pipe, such as /dev/stdout, can only be written to.
+    if (existing && !existing.isFile()) return await writeFile(path, text);
+    await replaceAtomically(existing ? await realpath(path) : path, async (temporary) => {
+      await writeFile(temporary, text);
+      if (existing) await chmod(temporary, existing.mode);
+    });
+  } catch (cause) {
+    throw new PlanrunError("file_unwritable", `${path} cannot be written: ${reasonOf(cause)}`, { cause });
+  }
 }

@@ -1,19 +1,19 @@
 import { totalmem } from "node:os";
-import { dirname, resolve } from "node:path";
 import { setImmediate } from "node:timers/promises";
 import type { Host } from "../host/host.js";
+import { readBasesFrom } from "../plan/execution-plan.js";
 import { nodeCpu } from "./cpu.js";
-import { readSmallFile } from "./files.js";
+import { nodeDisk } from "./disk.js";
 import { awaitGpu, gpus } from "./gpu.js";
 import { openModelFiles } from "./model-files.js";
+
+readBasesFrom(nodeDisk);
 
 export const nodeHost: Host = {
   memoryBytes: Math.min(totalmem(), process.constrainedMemory() || Number.POSITIVE_INFINITY),
   cpu: nodeCpu,
+  disk: nodeDisk,
   environment: (name) => process.env[name],
-  resolvePath: (base, path) => resolve(base ?? "", path),
-  folderOf: dirname,
-  readFile: readSmallFile,
   openModel: openModelFiles,
   gpus,
   awaitGpu,

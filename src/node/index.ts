@@ -7,6 +7,7 @@ import type { Graph } from "../graph/graph.js";
 import type { ModelReference } from "../host/host.js";
 import type { Model } from "../models/model.js";
 import type { ExecutionPlan } from "../plan/execution-plan.js";
+import { choose, type PlanChoice } from "../validate/choose.js";
 import type { DevicePolicy } from "../validate/policy.js";
 import { type ValidatedPlan, type ValidateOptions, validate } from "../validate/validated.js";
 import { nodeHost } from "./host.js";
@@ -30,6 +31,14 @@ export function openSession(
   options: OpenOptions = {},
 ): Promise<Session> {
   return openModelSession(nodeHost, validated, model, options);
+}
+
+/** The first of these plans that this machine can run, found from headers alone. Rejects with every plan's faults if none. */
+export function choosePlan(
+  plans: readonly (ExecutionPlan | string)[],
+  options: ValidateOptions = {},
+): Promise<PlanChoice> {
+  return choose(nodeHost, plans, options);
 }
 
 /** One graph, compiled for each device when it is first needed there. */

@@ -3,7 +3,8 @@ import { basename, dirname, join, resolve } from "node:path";
 import { PlanrunError } from "../host/errors.js";
 import type { ModelFiles, ModelReference, TransferOptions } from "../host/host.js";
 import { quote } from "../host/text.js";
-import { containedName, openFileSource, readSmallFile, statIfPresent } from "./files.js";
+import { nodeDisk } from "./disk.js";
+import { containedName, openFileSource, statIfPresent } from "./files.js";
 
 /** For configs and tokenizers. The largest real ones are a quarter of this. */
 export const MAX_SMALL_FILE_BYTES = 128 * 2 ** 20;
@@ -15,8 +16,9 @@ export function folderFiles(folder: string, chosenFile?: string): ModelFiles {
     chosenFile,
     list: async () => (await readdir(folder)).sort(),
     read: async (name) =>
-      (await statIfPresent(pathOf(name))) ? readSmallFile(pathOf(name), MAX_SMALL_FILE_BYTES) : undefined,
+      (await statIfPresent(pathOf(name))) ? nodeDisk.read(pathOf(name), MAX_SMALL_FILE_BYTES) : undefined,
     open: async (name) => openFileSource(pathOf(name), name),
+    missingBytes: async () => 0,
     fetch: async () => {},
   };
 }

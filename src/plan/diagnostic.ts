@@ -1,11 +1,13 @@
 import { PlanrunError } from "../host/errors.js";
+import { printable } from "../host/text.js";
+import { type DiagnosticCode, isDiagnosticCode } from "./codes.js";
 
 export type Path = readonly (string | number)[];
 
 /** A fault or a warning, before it is given a position in a file. */
 export interface Finding {
   readonly severity: "error" | "warning";
-  readonly code: string;
+  readonly code: DiagnosticCode;
   readonly path: Path;
   readonly message: string;
   readonly hint?: string;
@@ -14,7 +16,7 @@ export interface Finding {
 }
 
 export interface Diagnostic {
-  /** `<plan>` for a plan that was not read from a file. */
+  /** The file that set the value. `<plan>` for a plan that was not read from one. */
   readonly file: string;
   /** From 1. */
   readonly line: number;
@@ -26,18 +28,37 @@ export interface Diagnostic {
   readonly code: string;
   readonly message: string;
   readonly hint?: string;
+  /** The source line, or the part of a long one around the fault, which is `length` characters from `start` in it. */
+  readonly excerpt?: { readonly text: string; readonly start: number; readonly length: number };
 }
 
-export function fault(code: string, path: Path, message: string, hint?: string): Finding {
+export function fault(code: DiagnosticCode, path: Path, message: string, hint?: string): Finding {
   return { severity: "error", code, path, message, hint };
 }
 
-export function warning(code: string, path: Path, message: string, hint?: string): Finding {
+export function warning(code: DiagnosticCode, path: Path, message: string, hint?: string): Finding {
   return { severity: "warning", code, path, message, hint };
+}
+
+/** The finding for a refusal that the setting at `path` led to. Any other error is thrown again. */
+export function faultOf(error: unknown, path: Path): Finding {
+  if (error instanceof PlanrunError && isDiagnosticCode(error.code))
+    return fault(error.code, path, error.message, error.hint);
+  throw error;
 }
 
 export function isError(item: { readonly severity: string }): boolean {
   return item.severity === "error";
+}
+
+const MOST_FINDINGS = 100;
+
+/** Keeps a file of nothing but faults from costing more than a useful report of it. */
+export function capped(findings: readonly Finding[]): Finding[] {
+  const rest = findings.length - MOST_FINDINGS;
+  return rest <= 0
+    ? [...findings]
+    : [...findings.slice(0, MOST_FINDINGS), fault("too_many_faults", [], `${rest} more faults are not shown`)];
 }
 
 /** A path as messages write it: `fallback[0].device`. */
@@ -50,8 +71,21 @@ export function pointer(path: Path): string {
   return path.map((part) => `/${String(part).replaceAll("~", "~0").replaceAll("/", "~1")}`).join("");
 }
 
-export function formatDiagnostic({ file, line, column, severity, code, message, hint }: Diagnostic): string {
-  return `${file}:${line}:${column}: ${severity}[${code}]: ${message}${hint ? `\n  hint: ${hint}` : ""}`;
+/** Colours a piece of a report. */
+export type Painter = (severity: Diagnostic["severity"], text: string) => string;
+
+export function formatDiagnostic(diagnostic: Diagnostic, paint: Painter = (_, text) => text): string {
+  const { file, line, column, severity, code, message, hint, excerpt } = diagnostic;
+  const gutter = " ".repeat(String(line).length + 1);
+  const lines = [
+    `${printable(file)}:${line}:${column}: ${paint(severity, `${severity}[${code}]`)}: ${printable(message)}`,
+  ];
+  if (excerpt) {
+    const underline = paint(severity, "^".repeat(Math.max(1, excerpt.length)));
+    lines.push(` ${line} | ${printable(excerpt.text)}`, `${gutter} | ${" ".repeat(excerpt.start)}${underline}`);
+  }
+  if (hint) lines.push(`${gutter} = hint: ${printable(hint)}`);
+  return lines.join("\n");
 }
 
 /** A refused plan, with all that was found. */
@@ -60,7 +94,13 @@ export class PlanError extends PlanrunError {
   readonly diagnostics: readonly Diagnostic[];
 
   constructor(diagnostics: readonly Diagnostic[]) {
-    super("plan_invalid", diagnostics.filter(isError).map(formatDiagnostic).join("\n"));
+    super(
+      "plan_invalid",
+      diagnostics
+        .filter(isError)
+        .map((diagnostic) => formatDiagnostic(diagnostic))
+        .join("\n"),
+    );
     this.diagnostics = diagnostics;
   }
 }

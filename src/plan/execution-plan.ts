@@ -1,5 +1,6 @@
 import { stringify } from "yaml";
 import { canonicalJson, digestText } from "../host/digest.js";
+import type { Disk } from "../host/host.js";
 import type { DeviceSpec } from "../host/profile.js";
 import { isRecord } from "../host/text.js";
 import {
@@ -8,10 +9,10 @@ import {
   missingSessionCapabilities,
   type SessionCapabilities,
 } from "./capabilities.js";
-import { type Diagnostic, type Finding, isError, PlanError } from "./diagnostic.js";
-import { migrate } from "./migrate.js";
+import { capped, type Diagnostic, type Finding, isError, PlanError } from "./diagnostic.js";
+import { type Resolved, resolveLayers } from "./layers.js";
 import { ownKeys, type PlanData, type PlanDocument, planSchema, SCHEMA_VERSION } from "./schema.js";
-import { type PlanSource, parseSource, sourceWithoutText } from "./source.js";
+import { type PlanSource, sourceWithoutText } from "./source.js";
 import { checkStructure } from "./structure.js";
 
 export interface ParseOptions {
@@ -26,6 +27,15 @@ interface Internals {
   readonly data: PlanData;
   readonly base: string | undefined;
   readonly source: PlanSource;
+  /** The files that it extends. */
+  readonly bases: readonly string[];
+}
+
+let disk: Disk | undefined;
+
+/** A host that has files calls this once, so that `parse` can follow `extends`. */
+export function readBasesFrom(files: Disk): void {
+  disk = files;
 }
 
 const internals = new WeakMap<ExecutionPlan, Internals>();
@@ -56,29 +66,27 @@ function withoutDefaults(value: unknown, defaults: unknown): unknown {
 export class ExecutionPlan {
   readonly #diagnostics: readonly Diagnostic[];
 
-  private constructor(document: unknown, base: string | undefined, source: PlanSource, earlier: Diagnostic[] = []) {
-    const { wellFormed, findings } = checkStructure(document);
-    const written = isRecord(document) ? document : {};
-    const data = frozenCopy({ ...wellFormed, ...written, ...wellFormed }) as PlanData;
-    internals.set(this, { data, base, source });
-    this.#diagnostics = [...earlier, ...findings.map(source.locate)].sort(
+  private constructor({ value, source, diagnostics, bases }: Resolved, base: string | undefined) {
+    const { wellFormed, findings } = checkStructure(value);
+    const data = frozenCopy({ ...wellFormed, ...(isRecord(value) ? value : {}), ...wellFormed }) as PlanData;
+    internals.set(this, { data, base, source, bases });
+    this.#diagnostics = [...diagnostics, ...capped(findings).map(source.locate)].sort(
       (a, b) => a.line - b.line || a.column - b.column,
     );
   }
 
-  /** The default plan for a device: one rank, every weight resident as the checkpoint has it. */
-  static fullyResident(device: DeviceSpec): ExecutionPlan {
-    return new ExecutionPlan({ schema_version: SCHEMA_VERSION, device }, undefined, sourceWithoutText());
+  static #built(value: unknown, base?: string): ExecutionPlan {
+    return new ExecutionPlan({ value, source: sourceWithoutText(), diagnostics: [], bases: [] }, base);
   }
 
-  /** Reads YAML or JSON. Throws a `PlanError` with every fault of structure. */
-  static parse(text: string, { base, file }: ParseOptions = {}): ExecutionPlan {
-    const { value, source } = parseSource(text, file);
-    const migration = isRecord(value) ? migrate(value) : undefined;
-    const locate = (finding: Finding): Diagnostic =>
-      source.locate({ ...finding, path: migration?.originalPath(finding.path) ?? finding.path });
-    const earlier = migration?.findings.map(source.locate);
-    const plan = new ExecutionPlan(migration?.document ?? value, base, { file: source.file, locate }, earlier);
+  /** The default plan for a device: one rank, every weight resident as the checkpoint has it. */
+  static fullyResident(device: DeviceSpec): ExecutionPlan {
+    return ExecutionPlan.#built({ schema_version: SCHEMA_VERSION, device });
+  }
+
+  /** Reads YAML or JSON, with the plans that it extends. Throws a `PlanError` with every fault of structure. */
+  static parse(text: string, options: ParseOptions = {}): ExecutionPlan {
+    const plan = new ExecutionPlan(resolveLayers(text, options, disk), options.base);
     if (plan.#diagnostics.some(isError)) throw new PlanError(plan.#diagnostics);
     return plan;
   }
@@ -88,7 +96,7 @@ export class ExecutionPlan {
   }
 
   #with(change: Partial<PlanDocument>): ExecutionPlan {
-    return new ExecutionPlan({ ...this.#data, ...change }, internalsOf(this).base, sourceWithoutText());
+    return ExecutionPlan.#built({ ...this.#data, ...change }, internalsOf(this).base);
   }
 
   get schemaVersion(): number {

@@ -11,12 +11,18 @@ const TYPE_NAMES: Record<string, string> = {
   boolean: "true or false",
 };
 
-function valueAt(root: unknown, path: Path): unknown {
-  return path.reduce<unknown>((value, part) => (value as Record<string, unknown> | undefined)?.[part], root);
+export function valueAt(root: unknown, path: Path): unknown {
+  return path.reduce<unknown>(
+    (value, part) =>
+      typeof value === "object" && value !== null && Object.hasOwn(value, part)
+        ? (value as Record<string, unknown>)[part]
+        : undefined,
+    root,
+  );
 }
 
 /** The keys that `schema` takes at `path`, following the union arms that `value` selects. */
-function keysAt(schema: z.ZodTypeAny, value: unknown, path: Path): string[] {
+export function keysAt(schema: z.ZodTypeAny, value: unknown, path: Path): string[] {
   if (schema instanceof z.ZodEffects) return keysAt(schema.innerType(), value, path);
   if (schema instanceof z.ZodOptional || schema instanceof z.ZodNullable) return keysAt(schema.unwrap(), value, path);
   if (schema instanceof z.ZodDiscriminatedUnion) {
@@ -82,6 +88,8 @@ function describe(issue: z.ZodIssue, schema: z.ZodTypeAny, root: unknown): Findi
     const inside = issue.unionErrors.find((error) => error.issues.some((inner) => inner.path.length > path.length));
     if (inside) return inside.issues.flatMap((inner) => describe(inner, schema, root));
   }
+  if (Number.isInteger(value) && !Number.isSafeInteger(value))
+    return [fault("invalid_value", path, `${dotted(path)} is beyond 2^53, where whole numbers are no longer exact`)];
   const code = issue.code === "invalid_type" ? "invalid_type" : "invalid_value";
   return [fault(code, path, `${dotted(path)} ${requirement(issue)}, but is ${quote(value)}`)];
 }

@@ -26,14 +26,14 @@ function fromVersion2(old: Record<string, unknown>): Migration {
       schema_version: SCHEMA_VERSION,
       max_cached_shards: max_mapped_shards,
       required_device_capabilities: isRecord(required_capabilities) ? deviceFlags : required_capabilities,
-      required_session_capabilities: { persistent_cache },
+      required_session_capabilities: persistent_cache === undefined ? undefined : { persistent_cache },
     },
     findings: [
       warning(
         "old_version",
         ["schema_version"],
         `schema_version 2 was migrated to ${SCHEMA_VERSION}`,
-        "max_mapped_shards is now max_cached_shards, and required_capabilities is split into device and session keys",
+        "planrun fmt rewrites the file",
       ),
       ...tooNew.map((key) => ({
         ...fault(

@@ -21,8 +21,22 @@ function defaulted<T extends z.ZodTypeAny>(schema: T, fallback: z.input<T>, desc
 }
 
 const strict = <Shape extends z.ZodRawShape>(shape: Shape) => z.object(shape).strict();
-const mode = <Name extends string, Shape extends z.ZodRawShape>(name: Name, shape: Shape) =>
-  strict({ mode: z.literal(name), ...shape });
+const MODES = {
+  fully_resident: "Every weight stays on the device.",
+  layerwise_host: "Layers live in host memory, and pass through a window on the device.",
+  dense_disk_stream: "Layers stay on disk, and pass through bounded host and device caches.",
+  preserve_checkpoint: "Weights keep the checkpoint's own format.",
+  affine: "Each weight becomes scale * code + bias, in groups along the input axis.",
+  mx_fp4: "32 four-bit floats share one power-of-two scale.",
+  disabled: "No drafting.",
+  embedded: "The checkpoint's own prediction heads propose tokens.",
+  external: "A smaller model proposes tokens.",
+  prompt_lookup: "N-gram matches in the context propose tokens.",
+  target: "On the target model's device.",
+  device: "On a device of its own.",
+};
+const mode = <Name extends keyof typeof MODES, Shape extends z.ZodRawShape>(name: Name, shape: Shape) =>
+  strict({ mode: z.literal(name).describe(MODES[name]), ...shape });
 const integer = (least: number) => z.number().int().min(least).max(Number.MAX_SAFE_INTEGER);
 const flag = (fallback: boolean, description: string) => defaulted(z.boolean(), fallback, description);
 const name = z.string().regex(/\S/, "must not be blank");
@@ -108,7 +122,10 @@ const drafting = z.discriminatedUnion("mode", [
   mode("external", {
     model: model.describe("The drafter."),
     placement: defaulted(
-      z.discriminatedUnion("mode", [mode("target", {}), mode("device", { device })]),
+      z.discriminatedUnion("mode", [
+        mode("target", {}),
+        mode("device", { device: device.describe("The drafter's device.") }),
+      ]),
       { mode: "target" },
       "Where the drafter runs.",
     ),
@@ -146,7 +163,7 @@ const limits = strict({
   prefill_chunk_tokens: defaulted(integer(1), 256, "Prompt tokens in one step."),
   kv_dtype: defaulted(z.enum(["f32", "f16", "q8"]), "f16", "How keys and values are stored."),
   device_memory_bytes: optional(byteSize, "Every buffer on one device, together."),
-  host_memory_bytes: optional(byteSize, "What the engine keeps in host memory."),
+  host_memory_bytes: optional(byteSize, "The engine's buffers in host memory, apart from the device's own."),
   threads: optional(integer(1).max(MAX_THREADS), "Threads of the cpu backend. Default: the usable cores."),
   dims: optional(z.record(integer(0)), "Bounds or values for a tensor graph's symbolic dims."),
 });
@@ -202,7 +219,10 @@ export const sharedKeys = {
 /** planrun's own keys. Canonical output has them only where they differ from their defaults. */
 export const ownKeys = {
   $schema: optional(z.string(), "For editors."),
-  extends: optional(name, "The path of a base plan."),
+  extends: optional(
+    name,
+    "The path of a base plan. Maps merge; a list, a null, or a map whose mode changes replaces the base's.",
+  ),
   model: optional(model, "A folder, a file, or a hub id as org/repo[@revision]."),
   fallback: defaulted(
     z.array(device),
@@ -215,7 +235,11 @@ export const ownKeys = {
   limits: defaulted(limits, {}, "Sizes that are fixed at load."),
   generation: defaulted(generationSchema, {}, "Defaults that a call may override."),
   compile: defaulted(compile, {}, "Compiler options."),
-  inspect: defaulted(z.array(name), [], "Names of activations to keep and return."),
+  inspect: defaulted(
+    z.array(name),
+    [],
+    "Activations to return: embedding, layers.N, layers.N.attention, layers.N.mlp or final_norm.",
+  ),
 };
 
 export const planSchema = strict({ ...sharedKeys, ...ownKeys }).describe("Where and how planrun executes a model.");

@@ -253,7 +253,8 @@ export function describeKernel(
   const specifics = describeSpecifics(context, table, clusters);
   const ops = membersOf(group)
     .sort((a, b) => a - b)
-    .map((id) => bound.nodes[id].op);
+    .map((id) => bound.nodes[id] as OpNode)
+    .map(({ op, origin }) => origin ?? op);
   const name = [...new Set(ops)].filter((op) => op !== "reshape").join("+");
   return {
     description: { name, writable: table.writable, operands: table.operands, ...specifics },

@@ -1,4 +1,13 @@
-import type { AttentionBlock, Block, HirModule, MlpBlock, Norm, Projection, Weight } from "../graph/blocks.js";
+import type {
+  AttentionBlock,
+  Block,
+  HeadBlock,
+  HirModule,
+  MlpBlock,
+  Norm,
+  Projection,
+  Weight,
+} from "../graph/blocks.js";
 import { GraphBuilder, type Tensor } from "../graph/builder.js";
 import { type Format, roundUp } from "../graph/format.js";
 import type { GraphData } from "../graph/node.js";
@@ -11,6 +20,8 @@ export interface LoweringOptions {
   /** The most rows of one sequence in one step, which a window's ring must have room for. */
   readonly maxRows: number;
   readonly kvFormat: "f32" | "f16";
+  /** Activations that become outputs too, with one row for each token. */
+  readonly inspect?: readonly string[];
   /** How a weight is stored on the device. Default: as the checkpoint has it. */
   readonly weightFormat?: (weight: Weight) => Format;
 }
@@ -52,6 +63,12 @@ class Lowering {
         return this.#project(block.projection, this.#norm(block.norm, wanted));
       }
     }
+  }
+
+  /** The head's norm of every row. The head itself norms only the rows whose logits are wanted. */
+  finalNorm({ norm }: HeadBlock, hidden: Tensor): Tensor {
+    this.graph.block = FINAL_NORM;
+    return this.#norm(norm, hidden);
   }
 
   sample(logits: Tensor): Tensor {
@@ -135,9 +152,30 @@ class Lowering {
   }
 }
 
+const FINAL_NORM = "final_norm";
+
+/** The names of the hidden state after a block: the block's own, and its layer's if it is that layer's last. */
+function namesAfter(blocks: readonly Block[], index: number): string[] {
+  const { kind, name, layer } = blocks[index];
+  if (kind === "head") return [];
+  return layer === undefined || blocks[index + 1]?.layer === layer ? [name] : [name, `layers.${layer}`];
+}
+
+/** What a plan's `inspect` may list. */
+export function activationNames({ blocks }: HirModule): string[] {
+  return [...blocks.flatMap((_, index) => namesAfter(blocks, index)), FINAL_NORM];
+}
+
 export function lowerBlocks({ blocks }: HirModule, options: LoweringOptions): GraphData {
   const lowering = new Lowering(options);
-  const logits = blocks.reduce((hidden, block) => lowering.lower(block, hidden), lowering.start);
+  const wanted = new Set(options.inspect);
+  const logits = blocks.reduce((hidden, block, index) => {
+    if (block.kind === "head" && wanted.has(FINAL_NORM))
+      lowering.graph.output(FINAL_NORM, lowering.finalNorm(block, hidden));
+    const result = lowering.lower(block, hidden);
+    for (const name of namesAfter(blocks, index)) if (wanted.has(name)) lowering.graph.output(name, result);
+    return result;
+  }, lowering.start);
   lowering.graph.output("next_tokens", lowering.sample(logits));
   lowering.graph.output("logits", logits);
   return lowering.graph.toJSON();

@@ -20,6 +20,7 @@ export interface MirModule {
 /** MIR after fusion: the same graph, divided into kernels. */
 export interface FusedMirModule extends MirModule {
   readonly groups: readonly FusedGroup[];
+  readonly rejectedFusions: FusionReport["rejected"];
 }
 
 export interface CompileOptions {
@@ -68,15 +69,15 @@ export class CompilePipeline {
         },
       );
     }
-    return { mir: { stage: "mir", graph, groups }, report };
+    return { mir: { stage: "mir", graph, groups, rejectedFusions: report.rejected }, report };
   }
 
   optimize(mir: MirModule): FusedMirModule {
     return this.optimizeWithReport(mir).mir;
   }
 
-  planLir({ graph, groups }: FusedMirModule): LirTemplate {
-    return planTemplate(graph, groups, this.target);
+  planLir(mir: FusedMirModule): LirTemplate {
+    return planTemplate(mir, this.target);
   }
 
   specializeLir(lir: LirTemplate, binding: Binding): Program {

@@ -46,6 +46,7 @@ export function planModel(plan: PlanData, model: HirModule, device: DeviceProfil
     sequences: batch,
     maxRows: chunk,
     kvFormat: kv_dtype,
+    inspect: plan.inspect,
     weightFormat: (weight) => transformedFormat(plan.weight_transformation, weight),
   });
   const runtime = ["rows", "outputs"];

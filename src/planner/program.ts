@@ -2,6 +2,7 @@ import type { DType, Matrix } from "../graph/format.js";
 import type { Leaf } from "../graph/node.js";
 import type { DeviceSpec, Phase } from "../host/profile.js";
 import type { Kernel, Rows } from "../kernels/kernel.js";
+import type { FusionReport } from "./fuse.js";
 
 export const REGION_KINDS = ["weight", "table", "state", "arena", "scratch", "input", "uniform", "readback"] as const;
 export type RegionKind = (typeof REGION_KINDS)[number];
@@ -91,6 +92,7 @@ export interface Program {
   readonly slots: readonly Slot[];
   readonly kernels: readonly Kernel[];
   readonly variants: readonly Variant[];
+  readonly rejectedFusions: FusionReport["rejected"];
 }
 
 /** Joins Programs of one template. They share slots, and since they never run at once, every other region too. */

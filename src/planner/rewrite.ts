@@ -39,6 +39,7 @@ export function rewrite(
     if (!live[id]) continue;
     const inputs = node.inputs.map((input) => replaced[input]);
     graph.block = node.block;
+    graph.origin = node.op === "leaf" ? undefined : (node.origin ?? (opNamed(node.op).expand && node.op));
     replaced[id] = rule?.(graph, node, inputs) ?? copyNode(graph, node, inputs);
   }
   for (const { name, node } of source.outputs)

@@ -147,6 +147,7 @@ export function specialize(
       ...scratchRegions.values(),
     ],
     slots: template.slots,
+    rejectedFusions: template.rejectedFusions,
     kernels: [...kernels.values()],
     variants: [
       {

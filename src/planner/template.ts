@@ -3,7 +3,7 @@ import type { GraphData, LeafNode } from "../graph/node.js";
 import { RegionAllocator } from "./allocator.js";
 import { Dataflow } from "./dataflow.js";
 import { bindingsOf, type FusedGroup } from "./group.js";
-import type { Piece, Region, Slot } from "./program.js";
+import type { Piece, Program, Region, Slot } from "./program.js";
 import { BINDING_ALIGNMENT, type Target } from "./target.js";
 
 /** All that a Program's variants have in common: the schedule, what lives how long, and where the weights are. */
@@ -11,6 +11,7 @@ export interface LirTemplate {
   readonly stage: "lir";
   readonly graph: GraphData;
   readonly groups: readonly FusedGroup[];
+  readonly rejectedFusions: Program["rejectedFusions"];
   readonly regions: readonly Region[];
   readonly slots: readonly Slot[];
   /** By node, for each leaf that a slot holds. */
@@ -19,7 +20,10 @@ export interface LirTemplate {
   readonly releases: readonly (readonly number[])[];
 }
 
-export function planTemplate(graph: GraphData, groups: readonly FusedGroup[], target: Target): LirTemplate {
+export function planTemplate(
+  { graph, groups, rejectedFusions }: Pick<LirTemplate, "graph" | "groups" | "rejectedFusions">,
+  target: Target,
+): LirTemplate {
   const flow = new Dataflow(graph);
   const allocator = (kind: Region["kind"]): RegionAllocator =>
     new RegionAllocator(kind, target.regionBytes, BINDING_ALIGNMENT);
@@ -49,5 +53,5 @@ export function planTemplate(graph: GraphData, groups: readonly FusedGroup[], ta
   const releases = groups.map((): number[] => []);
   for (const [id, index] of lastUse) releases[index].push(id);
   const regions = Object.values(allocators).flatMap((kind) => kind.regions);
-  return { stage: "lir", graph, groups, regions, slots, homes, releases };
+  return { stage: "lir", graph, groups, rejectedFusions, regions, slots, homes, releases };
 }

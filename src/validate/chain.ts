@@ -23,7 +23,9 @@ export interface Candidate extends PlacedDevice {
 function judge(plan: PlanData, placed: PlacedDevice, machine: Machine, model: HirModule | undefined): Candidate {
   const { profile, findings } = checkDevice(plan, placed, machine);
   const fit =
-    model && profile && findings.length === 0 ? checkProgram(plan, model, profile, placed.path) : { findings };
+    model && profile && findings.length === 0
+      ? checkProgram(plan, model, profile, machine.profile, placed.path)
+      : { findings };
   return { ...placed, profile, ...fit };
 }
 
@@ -74,11 +76,14 @@ export function reasonOf({ findings }: Candidate): string {
   return findings.map(({ message }) => message).join("; ");
 }
 
+export interface DeviceChoice {
+  readonly chosen?: Candidate;
+  readonly skipped: readonly Candidate[];
+  readonly findings: readonly Finding[];
+}
+
 /** Errors if no device passes; otherwise a warning for each one before the first that does. */
-export function chooseDevice(
-  chain: Iterable<Candidate>,
-  firstMustPass: boolean,
-): { chosen?: Candidate; findings: Finding[] } {
+export function chooseDevice(chain: Iterable<Candidate>, firstMustPass: boolean): DeviceChoice {
   const skipped: Candidate[] = [];
   for (const candidate of chain) {
     if (firstMustPass && candidate.path[0] !== "device") break;
@@ -87,11 +92,11 @@ export function chooseDevice(
         const message = `${deviceName(earlier.spec)} is skipped: ${reasonOf(earlier)}`;
         return { severity: "warning", code: "device_skipped", path: earlier.path, message };
       });
-      return { chosen: candidate, findings };
+      return { chosen: candidate, skipped, findings };
     }
     skipped.push(candidate);
   }
   const named = ({ spec, findings }: Candidate): Finding[] =>
     findings.map((finding) => ({ ...finding, message: `${deviceName(spec)}: ${finding.message}` }));
-  return { findings: skipped.flatMap(named) };
+  return { skipped, findings: skipped.flatMap(named) };
 }

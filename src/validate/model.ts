@@ -1,31 +1,85 @@
 import type { HirModule } from "../graph/blocks.js";
-import { isRefusal } from "../host/errors.js";
-import { type DeviceProfile, usableBytes } from "../host/profile.js";
-import { formatBytes } from "../host/text.js";
-import { type Finding, fault, type Path } from "../plan/diagnostic.js";
+import type { Host } from "../host/host.js";
+import { type DeviceProfile, type Profile, usableBytes } from "../host/profile.js";
+import { formatBytes, nearest, quote } from "../host/text.js";
+import { templateText } from "../models/tokenizer.js";
+import { type Finding, fault, faultOf, type Path } from "../plan/diagnostic.js";
+import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
+import { isInlineTemplate } from "../plan/layers.js";
 import type { PlanData } from "../plan/schema.js";
+import { MAX_PLAN_BYTES } from "../plan/source.js";
+import { hostBytes } from "../planner/host-memory.js";
+import { activationNames } from "../planner/lower-blocks.js";
 import { planModel } from "../planner/plan-model.js";
 import { type Program, regionBytes } from "../planner/program.js";
 
 /** The part of stage 3 that holds on any device. */
-export function checkModel({ limits }: PlanData, model: HirModule): Finding[] {
-  if (limits.context_tokens === undefined || limits.context_tokens <= model.contextTokens) return [];
+export function checkModel({ limits, inspect }: PlanData, model: HirModule): Finding[] {
+  const names = activationNames(model);
+  const findings = inspect.flatMap((name, index) => {
+    if (names.includes(name)) return [];
+    const near = nearest(name, names);
+    const shown = names.length > 8 ? [...names.slice(0, 4), "...", ...names.slice(-2)] : names;
+    const hint = `${near ? `did you mean ${quote(near)}? ` : ""}it has ${shown.join(", ")}`;
+    return [fault("unknown_activation", ["inspect", index], `the model has no activation ${quote(name)}`, hint)];
+  });
+  if (limits.context_tokens === undefined || limits.context_tokens <= model.contextTokens) return findings;
   const message = `limits.context_tokens is ${limits.context_tokens}, and the model's context is ${model.contextTokens} tokens`;
-  return [fault("context_too_long", ["limits", "context_tokens"], message)];
+  return [fault("context_too_long", ["limits", "context_tokens"], message), ...findings];
 }
 
-function checkBudgets({ limits }: PlanData, program: Program, device: DeviceProfile, path: Path): Finding[] {
-  const needed = regionBytes(program);
+/** The text of the chat template that a plan states, if it states one. */
+export function planTemplate({ disk }: Host, plan: ExecutionPlan): string | undefined {
+  const { data, base } = internalsOf(plan);
+  const stated = data.generation.chat_template;
+  return stated === undefined || isInlineTemplate(stated)
+    ? stated
+    : templateText(stated, disk.read(disk.resolve(base, stated), MAX_PLAN_BYTES));
+}
+
+export async function checkTemplate(host: Host, plan: ExecutionPlan): Promise<Finding[]> {
+  try {
+    const template = planTemplate(host, plan);
+    if (template !== undefined) (await import("../models/chat.js")).parseTemplate(template);
+    return [];
+  } catch (error) {
+    return [faultOf(error, ["generation", "chat_template"])];
+  }
+}
+
+function checkBudgets(
+  { limits }: PlanData,
+  program: Program,
+  device: DeviceProfile,
+  profile: Profile,
+  path: Path,
+): Finding[] {
+  const [onDevice, onHost] = [regionBytes(program), hostBytes(program)];
+  // Only a hardware GPU may have memory of its own.
+  const together = onHost + (device.device.startsWith("gpu:") ? 0 : onDevice);
   const budgets = [
-    [limits.device_memory_bytes, ["limits", "device_memory_bytes"], "limits.device_memory_bytes is"],
-    [usableBytes(device), path, "the device has"],
+    [
+      onDevice,
+      "device",
+      limits.device_memory_bytes,
+      ["limits", "device_memory_bytes"],
+      "limits.device_memory_bytes is",
+    ],
+    [onHost, "host", limits.host_memory_bytes, ["limits", "host_memory_bytes"], "limits.host_memory_bytes is"],
+    [onDevice, "device", usableBytes(device), path, "the device has"],
+    [together, "host", profile.host_memory_bytes, path, "the machine has"],
   ] as const;
-  const parts = `${formatBytes(regionBytes(program, ["weight"]))} of weights and ${formatBytes(regionBytes(program, ["state"]))} of state`;
-  return budgets.flatMap(([budget, at, what]) => {
+  const parts = `${formatBytes(regionBytes(program, ["weight"]))} are weights and ${formatBytes(regionBytes(program, ["state"]))} state`;
+  return budgets.flatMap(([needed, tier, budget, at, what]) => {
     if (budget === undefined || needed <= budget) return [];
-    const message = `the plan needs ${needed} bytes (${formatBytes(needed)}) of device memory, and ${what} ${budget}`;
+    const message = `the plan needs ${needed} bytes (${formatBytes(needed)}) of ${tier} memory, and ${what} ${budget} (${formatBytes(budget)})`;
     return [
-      fault("over_budget", at, message, `that includes ${parts}; see weight_transformation and limits.context_tokens`),
+      fault(
+        "over_budget",
+        at,
+        message,
+        needed < onDevice ? undefined : `${parts}; see weight_transformation and limits.context_tokens`,
+      ),
     ];
   });
 }
@@ -35,13 +89,13 @@ export function checkProgram(
   plan: PlanData,
   model: HirModule,
   device: DeviceProfile,
+  profile: Profile,
   path: Path,
 ): { program?: Program; findings: Finding[] } {
   try {
     const program = planModel(plan, model, device);
-    return { program, findings: checkBudgets(plan, program, device, path) };
+    return { program, findings: checkBudgets(plan, program, device, profile, path) };
   } catch (error) {
-    if (!isRefusal(error)) throw error;
-    return { findings: [fault(error.code, path, error.message, error.hint)] };
+    return { findings: [faultOf(error, path)] };
   }
 }

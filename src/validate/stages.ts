@@ -1,15 +1,16 @@
-import { isRefusal, type PlanrunError } from "../host/errors.js";
+import type { PlanrunError } from "../host/errors.js";
 import type { Host, ModelReference, TransferOptions } from "../host/host.js";
-import type { Profile } from "../host/profile.js";
+import { PROFILE_VERSION, type Profile } from "../host/profile.js";
 import type { Model } from "../models/model.js";
-import { type Diagnostic, type Finding, fault, isError } from "../plan/diagnostic.js";
+import { type Diagnostic, type Finding, fault, faultOf, isError } from "../plan/diagnostic.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { parseProfile, readProfileFile } from "../plan/files.js";
+import type { PlanData } from "../plan/schema.js";
 import { deviceChain } from "../plan/structure.js";
-import { type Candidate, candidates, chooseDevice } from "./chain.js";
+import { candidates, chooseDevice, type DeviceChoice } from "./chain.js";
 import { misspeltDevice } from "./device.js";
 import { type Machine, thisMachine } from "./machine.js";
-import { checkModel, checkProgram } from "./model.js";
+import { checkModel, checkProgram, checkTemplate } from "./model.js";
 import { unsupportedSettings } from "./unsupported.js";
 
 export type Stage = "structure" | "device" | "model";
@@ -17,9 +18,12 @@ export type Stage = "structure" | "device" | "model";
 /** A model as a caller names it. `true` is the plan's own. */
 export type ModelChoice = string | ModelReference | Model | true;
 
+/** A profile, its path, or "local" for this machine. */
+export type ProfileChoice = Profile | string;
+
 export interface StageOptions extends TransferOptions {
-  /** A profile, its path, or "local". Default: the plan's `device_profile`; without one the device stage is left out. */
-  readonly profile?: Profile | string;
+  /** Default: the plan's `device_profile`; without one the device stage is left out. */
+  readonly profile?: ProfileChoice;
   /** Without it the model stage is left out. */
   readonly model?: ModelChoice;
 }
@@ -29,33 +33,26 @@ export interface Report {
   readonly diagnostics: readonly Diagnostic[];
   readonly machine?: Machine;
   readonly model?: Model;
-  readonly chosen?: Candidate;
+  readonly choice?: DeviceChoice;
   /** Why the model could not be read, if it could not. */
   readonly modelError?: PlanrunError;
 }
 
-async function ownProfile(host: Host, plan: ExecutionPlan): Promise<Profile | undefined> {
+function ownProfilePath({ disk }: Host, plan: ExecutionPlan): string | undefined {
   const { data, base } = internalsOf(plan);
-  return data.device_profile === undefined
-    ? undefined
-    : readProfileFile(host, host.resolvePath(base, data.device_profile));
+  return data.device_profile === undefined ? undefined : disk.resolve(base, data.device_profile);
 }
 
 /** This machine, as far as a plan needs it, with what the plan's `device_profile` adds. */
 export async function localMachine(host: Host, plan: ExecutionPlan): Promise<Machine> {
+  const path = ownProfilePath(host, plan);
   const wanted = deviceChain(internalsOf(plan).data).map(({ spec }) => spec);
-  return thisMachine(host, wanted, await ownProfile(host, plan));
+  return thisMachine(host, wanted, path === undefined ? undefined : readProfileFile(host.disk, path));
 }
 
-async function machineFor(
-  host: Host,
-  plan: ExecutionPlan,
-  choice: StageOptions["profile"],
-): Promise<Machine | undefined> {
-  if (choice === "local") return localMachine(host, plan);
-  if (typeof choice === "string") return { profile: await readProfileFile(host, choice) };
-  const profile = choice ? parseProfile(choice, "the profile") : await ownProfile(host, plan);
-  return profile && { profile };
+/** A profile that the caller gave, other than this machine's. */
+export function givenProfile({ disk }: Host, choice: ProfileChoice): Profile {
+  return typeof choice === "string" ? readProfileFile(disk, choice) : parseProfile(choice, "the profile");
 }
 
 /** A model that the caller names is found from the working directory, and the plan's own from the plan's folder. */
@@ -80,57 +77,62 @@ export const NO_MODEL = fault(
   "add a model key, or give one with --model",
 );
 
+/** With no profile, budgets are checked on the plan's first device, at the limits that WebGPU guarantees. */
+function checkOnAssumedDevice(plan: PlanData, model: Model): Finding[] {
+  const spec = plan.device.backend === "auto" ? { backend: "webgpu", device: "gpu:0" } : plan.device;
+  const device = { ...spec, capabilities: {}, features: [], limits: {} };
+  const profile: Profile = {
+    profile_version: PROFILE_VERSION,
+    host_memory_bytes: Number.POSITIVE_INFINITY,
+    devices: [device],
+  };
+  return checkProgram(plan, model.graph, device, profile, ["device"]).findings;
+}
+
 /** Runs the stages that the options ask for. Each reports all that it finds; a later one runs only on a sound plan. */
 export async function runStages(host: Host, plan: ExecutionPlan, options: StageOptions): Promise<Report> {
   const { data, source } = internalsOf(plan);
   const stages: Stage[] = ["structure"];
-  let diagnostics = plan.validateStructure();
-  if (diagnostics.some(isError)) return { stages, diagnostics };
-  const report = (findings: readonly Finding[], rest: Partial<Report> = {}): Report => ({
-    stages,
-    diagnostics: [...diagnostics, ...findings.map(source.locate)],
-    ...rest,
-  });
+  const structural = plan.validateStructure();
+  if (structural.some(isError)) return { stages, diagnostics: structural };
+  const report = (findings: readonly Finding[], rest: Partial<Report> = {}): Report => {
+    const later = findings.map(source.locate);
+    // An error about a backend replaces the structure stage's warning about it.
+    const kept = structural.filter(
+      ({ code, path }) => !later.some((other) => other.code === code && other.path === path),
+    );
+    return { stages, diagnostics: [...kept, ...later], ...rest };
+  };
 
+  const own = ownProfilePath(host, plan);
+  const { profile = own } = options;
+  const isOwn = typeof profile === "string" && host.disk.resolve(undefined, profile) === own;
   let machine: Machine | undefined;
   try {
-    machine = await machineFor(host, plan, options.profile);
+    if (profile !== undefined)
+      machine = profile === "local" ? await localMachine(host, plan) : { profile: givenProfile(host, profile) };
   } catch (error) {
-    if (!isRefusal(error) || error.code === "input_invalid" || (options.profile ?? "local") !== "local") throw error;
-    return report([fault(error.code, ["device_profile"], error.message, error.hint)]);
+    if (!isOwn && profile !== "local") throw error;
+    return report([faultOf(error, ["device_profile"])]);
   }
   if (!machine && !options.model) return report([]);
 
-  const firstMustPass = options.profile === undefined;
   const misspelt = deviceChain(data).flatMap((placed) => misspeltDevice(placed, machine));
-  let choice = machine && misspelt.length === 0 ? chooseDevice(candidates(data, machine), firstMustPass) : undefined;
+  let choice = machine && misspelt.length === 0 ? chooseDevice(candidates(data, machine), isOwn) : undefined;
   if (machine) stages.push("device");
   const early = [...unsupportedSettings(data), ...misspelt, ...(choice?.findings ?? [])];
-  // An error about a backend replaces the structure stage's warning about it.
-  if (early.some(({ code }) => code === "unknown_backend"))
-    diagnostics = diagnostics.filter(({ code }) => code !== "unknown_backend");
-  if (!options.model || early.some(isError)) return report(early, { machine, chosen: choice?.chosen });
+  if (!options.model || early.some(isError)) return report(early, { machine, choice });
 
   stages.push("model");
   let model: Model | undefined;
   try {
     model = await resolveModel(host, plan, options.model, options);
   } catch (error) {
-    if (!isRefusal(error)) throw error;
-    return report([...early, fault(error.code, ["model"], error.message, error.hint)], { modelError: error });
+    return report([...early, faultOf(error, ["model"])], { modelError: error as PlanrunError });
   }
-  const findings = model ? checkModel(data, model.graph) : [NO_MODEL];
-  if (!model || findings.length > 0) return report([...early, ...findings]);
-  if (!machine) {
-    // With no profile, budgets are checked against the limits that WebGPU guarantees.
-    const assumed = {
-      ...(data.device.backend === "auto" ? { backend: "webgpu", device: "gpu:0" } : data.device),
-      capabilities: {},
-      features: [],
-      limits: {},
-    };
-    return report(checkProgram(data, model.graph, assumed, ["device"]).findings, { model });
-  }
-  choice = chooseDevice(candidates(data, machine, model.graph), firstMustPass);
-  return report(choice.findings, { machine, model, chosen: choice.chosen });
+  if (!model) return report([...early, NO_MODEL]);
+  const [misfits, template] = [checkModel(data, model.graph), await checkTemplate(host, plan)];
+  if (misfits.length > 0) return report([...early, ...misfits, ...template]);
+  choice = machine && chooseDevice(candidates(data, machine, model.graph), isOwn);
+  return report([...(choice?.findings ?? checkOnAssumedDevice(data, model)), ...template], { machine, model, choice });
 }

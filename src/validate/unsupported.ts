@@ -18,20 +18,13 @@ function settingsOf(plan: PlanData): Support[] {
         "expert_cache",
         "prediction_source",
         "prepared_checkpoint_cache",
-        "extends",
 
         "rank_devices",
       ] as const
     ).map((key): Support => [[key], plan[key], absent]),
-    [["inspect"], plan.inspect[0], absent],
-    [
-      ["required_session_capabilities", "activation_inspection"],
-      plan.required_session_capabilities.activation_inspection,
-      [false],
-    ],
     [["limits", "batch"], limits.batch, [1]],
     [["limits", "kv_dtype"], limits.kv_dtype, ["f16", "f32"]],
-    ...(["host_memory_bytes", "dims"] as const).map((key): Support => [["limits", key], limits[key], absent]),
+    [["limits", "dims"], limits.dims, absent],
     [["compile", "kernel_dispatch"], compile.kernel_dispatch, ["prefer_native"]],
     [["compile", "cache_capacity"], compile.cache_capacity, [8]],
     [["compile", "mode"], compile.mode, ["eager"]],

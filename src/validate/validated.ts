@@ -4,19 +4,19 @@ import type { Host, ModelReference, TransferOptions } from "../host/host.js";
 import type { DeviceSpec, Profile } from "../host/profile.js";
 import type { Model } from "../models/model.js";
 import { type Diagnostic, isError, PlanError } from "../plan/diagnostic.js";
-import { ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
-import { parseProfile, readPlanFile } from "../plan/files.js";
+import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
+import { parseProfile, planFrom } from "../plan/files.js";
 import type { Program } from "../planner/program.js";
-import { type Candidate, candidates, chooseDevice } from "./chain.js";
+import { candidates, chooseDevice } from "./chain.js";
 import type { Machine } from "./machine.js";
 import { checkModel } from "./model.js";
 import { type Report, runStages, type Stage } from "./stages.js";
 
-declare const brand: unique symbol;
+declare const validatedBrand: unique symbol;
 
 /** A plan that passed validation. Only `validatePlan` makes one, and the planner and the engine take nothing else. */
 export interface ValidatedPlan {
-  readonly [brand]: true;
+  readonly [validatedBrand]: true;
   readonly plan: ExecutionPlan;
   readonly stages: readonly Stage[];
   /** Warnings only. */
@@ -47,30 +47,37 @@ export function reportOf(validated: ValidatedPlan): Report {
   return report;
 }
 
-export async function validate(
-  host: Host,
-  source: ExecutionPlan | string,
-  options: ValidateOptions,
-): Promise<ValidatedPlan> {
-  const plan = typeof source === "string" ? await readPlanFile(host, source) : source;
-  if (!(plan instanceof ExecutionPlan))
-    throw new PlanrunError("plan_invalid", "a plan must be a file's path or an ExecutionPlan");
-  const profile = options.profile ?? (internalsOf(plan).data.device_profile === undefined ? "local" : undefined);
-  const report = await runStages(host, plan, { ...options, profile });
-  // A fault of the model or the hub keeps its own code, since the plan may be sound.
-  if (report.modelError) throw report.modelError;
-  if (report.diagnostics.some(isError)) throw new PlanError(report.diagnostics);
-  const { stages, diagnostics, machine, chosen, model } = report;
+/** This machine, unless the plan has a profile of its own. */
+export function defaultProfile(plan: ExecutionPlan): "local" | undefined {
+  return internalsOf(plan).data.device_profile === undefined ? "local" : undefined;
+}
+
+/** From a report in which the device stage was asked for. */
+export function brand(plan: ExecutionPlan, report: Report): ValidatedPlan {
+  const { stages, diagnostics, machine, choice, model } = report;
+  if (diagnostics.some(isError) || !machine || !choice?.chosen) throw new PlanError(diagnostics);
   const validated = Object.freeze({
     plan,
     stages,
     diagnostics,
-    profile: (machine as Machine).profile,
-    device: (chosen as Candidate).spec,
+    profile: machine.profile,
+    device: choice.chosen.spec,
     model,
   });
   reports.set(validated, report);
   return validated as ValidatedPlan;
+}
+
+export async function validate(
+  host: Host,
+  given: ExecutionPlan | string,
+  options: ValidateOptions,
+): Promise<ValidatedPlan> {
+  const plan = planFrom(host.disk, given);
+  const report = await runStages(host, plan, { ...options, profile: options.profile ?? defaultProfile(plan) });
+  // A fault of the model or the hub keeps its own code, since the plan may be sound.
+  if (report.modelError) throw report.modelError;
+  return brand(plan, report);
 }
 
 /** Throws if this model cannot run under this plan, whatever the device. */

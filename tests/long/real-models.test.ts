@@ -1,8 +1,9 @@
+import { readFileSync } from "node:fs";
 import { beforeEach, describe, expect, it, vi } from "vitest";
 import real from "../fixtures/real.json";
 import { planrun } from "../support/cli.js";
 import { CPU, WEBGPU } from "../support/devices.js";
-import { GREEDY, withModel } from "../support/models.js";
+import { GREEDY, scratchFile, withModel } from "../support/models.js";
 
 describe.each([
   ["webgpu", WEBGPU, ""],
@@ -35,4 +36,27 @@ it("the default plan answers a question", async () => {
   ]);
   expect(status).toBe(0);
   expect(stdout).toContain("Rayleigh scattering");
+});
+
+it("every example plan passes the model stage", async () => {
+  const profile = {
+    profile_version: 1,
+    host_memory_bytes: "8 GiB",
+    devices: ["webgpu-defaults", "cpu"].flatMap(
+      (name) => JSON.parse(readFileSync(`plans/profiles/${name}.json`)).devices,
+    ),
+  };
+  Object.assign(profile.devices[0], { features: ["shader-f16"], limits: { maxStorageBufferBindingSize: 2 ** 30 } });
+  const { status, stdout } = await planrun([
+    "validate",
+    "plans",
+    "--strict",
+    "--with-model",
+    "--profile",
+    scratchFile("machine.json", JSON.stringify(profile)),
+  ]);
+  expect([status, stdout]).toEqual([
+    0,
+    expect.stringContaining("default.yaml: valid (stages run: structure, device, model)"),
+  ]);
 });

@@ -1,6 +1,6 @@
-import { cpSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { cpSync, mkdirSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
-import { join, resolve } from "node:path";
+import { dirname, join, resolve } from "node:path";
 import { afterAll } from "vitest";
 import { ExecutionPlan, loadModel } from "../../src/node/index.js";
 import fixture from "../fixtures/expected.json";
@@ -64,3 +64,13 @@ export const logitsOf = (model, keys, prompt) =>
     keys,
     async (session) => (await session.generate(prompt, { ...GREEDY, maxTokens: 1, logits: true }).result).logits,
   );
+
+/** A folder of files, given by their relative paths. */
+export function scratchTree(files) {
+  const folder = scratchFolder();
+  for (const [name, content] of Object.entries(files)) {
+    mkdirSync(dirname(join(folder, name)), { recursive: true });
+    writeFileSync(join(folder, name), content);
+  }
+  return folder;
+}

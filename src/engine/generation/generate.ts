@@ -115,6 +115,7 @@ export async function generate(placement: Placement, job: Job, sink: ReplySink):
   }
 
   const { spec, device, sequence } = placement.seat;
+  const activations = sequence.activations();
   const { peakBytes, peakWeightBytes } = device.counters;
   return {
     text,
@@ -122,6 +123,7 @@ export async function generate(placement: Placement, job: Job, sink: ReplySink):
     tokens,
     finish_reason: finish,
     ...(firstLogits ? { logits: Array.from(firstLogits) } : {}),
+    ...(activations ? { activations } : {}),
     ...(settings.temperature > 0 ? { seed: settings.seed } : {}),
     device: spec,
     fallbacks: [...placement.fallbacks],

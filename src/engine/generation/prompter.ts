@@ -3,10 +3,10 @@ import type { Host } from "../../host/host.js";
 import { quote } from "../../host/text.js";
 import { ChatFormat, type ChatMessage } from "../../models/chat.js";
 import type { Model } from "../../models/model.js";
-import { readTokenizer, type Tokenizer, templateText } from "../../models/tokenizer.js";
+import { readTokenizer, type Tokenizer } from "../../models/tokenizer.js";
 import { type ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
-import { MAX_PLAN_BYTES } from "../../plan/source.js";
 import { contextTokensOf } from "../../planner/plan-model.js";
+import { planTemplate } from "../../validate/model.js";
 import type { Job } from "./generate.js";
 import { type GenerateOptions, resolveSettings } from "./settings.js";
 import { TextStream } from "./text-stream.js";
@@ -41,12 +41,8 @@ export class Prompter {
   }
 
   static async create(host: Host, plan: ExecutionPlan, model: Model): Promise<Prompter> {
-    const { data, base } = internalsOf(plan);
     const tokenizer = await readTokenizer(model.files);
-    let template = data.generation.chat_template;
-    if (template !== undefined && !/\{[{%]/.test(template))
-      template = templateText(template, await host.readFile(host.resolvePath(base, template), MAX_PLAN_BYTES));
-    return new Prompter(plan, model, tokenizer, template ?? tokenizer?.chatTemplate);
+    return new Prompter(plan, model, tokenizer, planTemplate(host, plan) ?? tokenizer?.chatTemplate);
   }
 
   get vocabularySize(): number {

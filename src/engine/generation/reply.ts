@@ -12,6 +12,12 @@ export interface GenerationStats {
   readonly ranks: readonly { readonly rank: number; readonly device_weight_peak_bytes: number }[];
 }
 
+/** A hidden state, [tokens, width], with a row for each token of the prompt and each new one but the last. */
+export interface Activation {
+  readonly shape: readonly number[];
+  readonly data: readonly number[];
+}
+
 /** What `planrun generate --json` prints. */
 export interface GenerationResult {
   readonly text: string;
@@ -21,6 +27,8 @@ export interface GenerationResult {
   /** `stop`: an end token or a stop string. `length`: max_tokens or the context. `cancelled`: the reader left its loop. */
   readonly finish_reason: "stop" | "length" | "cancelled";
   readonly logits?: readonly number[];
+  /** Those that the plan's `inspect` names. */
+  readonly activations?: Readonly<Record<string, Activation>>;
   /** Present if tokens were sampled. */
   readonly seed?: number;
   readonly device: DeviceSpec;

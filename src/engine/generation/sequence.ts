@@ -1,8 +1,10 @@
 import { DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
+import type { TensorValue } from "../../graph/param.js";
 import { invariant, PlanrunError } from "../../host/errors.js";
 import type { Phase } from "../../host/profile.js";
 import type { Variant } from "../../planner/program.js";
 import type { Executor } from "../executor.js";
+import type { Activation } from "./reply.js";
 import type { GenerateOptions, Sampling } from "./settings.js";
 
 export interface Choice {
@@ -15,12 +17,16 @@ export class Sequence {
   readonly #executor: Executor;
   readonly #slot: number;
   #tokens: number[] = [];
+  /** For each inspected activation, its rows from each step since the sequence was last emptied. */
+  readonly #inspected = new Map<string, TensorValue[]>();
   /** How many of the first tokens went through prefill. */
   #prefilled = 0;
 
   constructor(executor: Executor, slot: number) {
     this.#executor = executor;
     this.#slot = slot;
+    for (const { name } of this.variant("prefill").manifest.outputs)
+      if (name !== "next_tokens" && name !== "logits") this.#inspected.set(name, []);
   }
 
   variant(phase: Phase): Variant {
@@ -36,10 +42,21 @@ export class Sequence {
   truncateFor(prompt: readonly number[], reuse: GenerateOptions["reuse"] = "prompt"): number {
     const most = Math.min(prompt.length - 1, { none: 0, prompt: this.#prefilled, all: this.#tokens.length }[reuse]);
     let kept = 0;
-    while (kept < most && this.#tokens[kept] === prompt[kept]) kept++;
+    // Activations come only from tokens that are run, so a sequence that is inspected keeps none.
+    for (const steps of this.#inspected.values()) steps.length = 0;
+    while (this.#inspected.size === 0 && kept < most && this.#tokens[kept] === prompt[kept]) kept++;
     this.#tokens.length = kept;
     this.#prefilled = Math.min(this.#prefilled, kept);
     return kept;
+  }
+
+  /** The inspected activations of every token that the sequence holds, or nothing if the Program has none. */
+  activations(): Record<string, Activation> | undefined {
+    const joined = [...this.#inspected].map(([name, steps]) => [
+      name,
+      { shape: [this.#tokens.length, steps[0].shape[1]], data: steps.flatMap(({ data }) => Array.from(data)) },
+    ]);
+    return joined.length > 0 ? Object.fromEntries(joined) : undefined;
   }
 
   /** Appends tokens in one step. With `sampling`, it also chooses the token that follows them. */
@@ -59,7 +76,7 @@ export class Sequence {
       seedLow: sampling.seed % 2 ** 32,
       seedHigh: Math.floor(sampling.seed / 2 ** 32),
     };
-    const { next_tokens, logits } = await this.#executor.run(this.variant(phase), {
+    const { next_tokens, logits, ...activations } = await this.#executor.run(this.variant(phase), {
       dims: { rows: tokens.length, outputs: draw ? 1 : 0 },
       inputs: {
         tokens: Int32Array.from(tokens),
@@ -69,8 +86,9 @@ export class Sequence {
         draws: Int32Array.from(draw ? DRAW_FIELDS.map((field) => draw[field]) : []),
         settings: Float32Array.from(draw ? SETTING_FIELDS.map((field) => draw[field]) : []),
       },
-      outputs: withLogits ? ["next_tokens", "logits"] : ["next_tokens"],
+      outputs: ["next_tokens", ...(withLogits ? ["logits"] : []), ...this.#inspected.keys()],
     });
+    for (const [name, steps] of this.#inspected) steps.push(activations[name]);
     if (phase === "prefill" && this.#prefilled === start) this.#prefilled += tokens.length;
     for (const token of tokens) this.#tokens.push(token);
     if (!draw) return undefined;

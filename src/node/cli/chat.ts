@@ -34,7 +34,7 @@ async function answer(
   return content;
 }
 
-export async function chatCommand(plan: string, { model, system, ...flags }: ChatFlags): Promise<void> {
+export async function chatCommand(plan: string | undefined, { model, system, ...flags }: ChatFlags): Promise<void> {
   const sampling = checkedFlags(flags);
   await withSession(plan, { model, beforeLoad: (prompter) => prompter.chatFormat() }, async (session, quit) => {
     const interactive = process.stdin.isTTY === true;

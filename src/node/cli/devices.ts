@@ -1,8 +1,7 @@
-import { PlanrunError } from "../../host/errors.js";
 import { deviceName } from "../../host/profile.js";
 import { thisMachine } from "../../validate/machine.js";
 import { Chooser } from "../../validate/policy.js";
-import { reasonOf, writeAtomically } from "../files.js";
+import { saveFile } from "../files.js";
 import { nodeHost } from "../host.js";
 import { printJson } from "./terminal.js";
 
@@ -16,11 +15,7 @@ export async function devicesCommand({ json, saveProfile, memory }: DevicesFlags
   const machine = await thisMachine(nodeHost, [{ backend: "auto" }]);
   const devices = machine.profile.devices.map((device) => ({ ...device, memory_bytes: memory ?? device.memory_bytes }));
   const profile = { ...machine.profile, devices };
-  if (saveProfile !== undefined) {
-    await writeAtomically(saveProfile, `${JSON.stringify(profile, null, 2)}\n`).catch((cause) => {
-      throw new PlanrunError("file_unreadable", `${saveProfile} cannot be written: ${reasonOf(cause)}`, { cause });
-    });
-  }
+  if (saveProfile !== undefined) await saveFile(saveProfile, `${JSON.stringify(profile, null, 2)}\n`);
   const unusable = machine.absences ?? [];
   if (json) {
     const listed = [

@@ -11,7 +11,7 @@ interface GenerateFlags extends ModelFlags, SamplingFlags {
 }
 
 export async function generateCommand(
-  plan: string,
+  plan: string | undefined,
   { model, prompt, chat, tokens, json, logits, ...flags }: GenerateFlags,
 ): Promise<void> {
   const input = prompt ?? tokens;

@@ -1,10 +1,10 @@
 #!/usr/bin/env node
-import { createRequire } from "node:module";
 import { Command, CommanderError, InvalidArgumentError, Option } from "commander";
 import { BYTE_SIZE_RULE, parseByteSize } from "../../host/byte-size.js";
 import { isRefusal, messageOf, PlanrunError } from "../../host/errors.js";
+import { PlanError } from "../../plan/diagnostic.js";
 import { errorCodeOf } from "../files.js";
-import { EXIT, Interrupted, paint, UsageError } from "./terminal.js";
+import { diagnosticText, EXIT, Interrupted, paint, UsageError, VERSION } from "./terminal.js";
 
 function number(text: string): number {
   if (text.trim() === "" || !Number.isFinite(Number(text))) throw new InvalidArgumentError("It must be a number.");
@@ -32,12 +32,19 @@ function tokenList(text: string): number[] {
   return items.map(Number);
 }
 
-function modelCommand(program: Command, name: string, description: string): Command {
+function modelCommand(program: Command, name: string, description: string, plan = "<plan>"): Command {
   return program
     .command(name)
     .description(description)
-    .argument("<plan>", "a YAML or JSON plan")
+    .argument(
+      plan,
+      `a YAML or JSON plan${plan === "[plan]" ? "; without one, the plan that init would write for --model" : ""}`,
+    )
     .option("--model <model>", "a folder, a file or a hub id, in place of the plan's");
+}
+
+function profileOption(): Option {
+  return new Option("--profile <profile>", 'the machine to plan for: a profile file, or "local"');
 }
 
 function withSampling(command: Command): Command {
@@ -60,7 +67,7 @@ function withSampling(command: Command): Command {
 function buildProgram(): Command {
   const program = new Command("planrun")
     .description("Run language models on WebGPU from a plan.")
-    .version(createRequire(import.meta.url)("../../../package.json").version)
+    .version(VERSION)
     .option("--debug", "show stack traces and the GPU driver's own messages")
     .configureHelp({ showGlobalOptions: true })
     .exitOverride()
@@ -68,7 +75,7 @@ function buildProgram(): Command {
       if (program.opts().debug) process.env.PLANRUN_DRIVER_LOG = "1";
     });
 
-  withSampling(modelCommand(program, "generate", "stream a completion"))
+  withSampling(modelCommand(program, "generate", "stream a completion", "[plan]"))
     .addOption(new Option("--prompt <text>", "text to continue").conflicts(["chat", "tokens"]))
     .addOption(new Option("--chat <text>", "one user turn, through the chat template").conflicts("tokens"))
     .option("--tokens <ids>", "token ids to continue, such as 1,2,3; needs no tokenizer", tokenList)
@@ -76,7 +83,7 @@ function buildProgram(): Command {
     .option("--logits", "add the logits that chose the first new token; implies --json")
     .action(async (plan, flags) => (await import("./generate.js")).generateCommand(plan, flags));
 
-  withSampling(modelCommand(program, "chat", "talk with a model, which keeps its cache between turns"))
+  withSampling(modelCommand(program, "chat", "talk with a model, which keeps its cache between turns", "[plan]"))
     .option("--system <text>", "a system message")
     .action(async (plan, flags) => (await import("./chat.js")).chatCommand(plan, flags));
 
@@ -90,13 +97,48 @@ function buildProgram(): Command {
   program
     .command("validate")
     .description("check plans; by default their structure alone, offline")
-    .argument("<path...>", "plan files")
+    .argument("<path...>", "plan files, folders or globs")
     .option("--profile <profile>", 'add the device stage, against a profile file or "local"')
     .addOption(new Option("--model <model>", "add the model stage, with this model").conflicts("withModel"))
     .option("--with-model", "add the model stage, with each plan's own model")
+    .option("--policy <schema>", "a JSON Schema of your own that each plan must also meet")
     .option("--strict", "fail on warnings too")
-    .addOption(new Option("--format <format>", "how to report").choices(["text", "json"]).default("text"))
+    .addOption(
+      new Option("--format <format>", "how to report").choices(["text", "json", "github", "sarif"]).default("text"),
+    )
     .action(async (paths, flags) => (await import("./validate.js")).validateCommand(paths, flags));
+
+  modelCommand(program, "explain", "show what a plan would run and in how much memory, with no weight read")
+    .addOption(profileOption())
+    .option("--json", "print one JSON document")
+    .option("--html <file>", "also write a page, with the memory budget and the arena as pictures")
+    .action(async (plan, flags) => (await import("./explain.js")).explainCommand(plan, flags));
+
+  program
+    .command("diff")
+    .description("show the choices that changed between two plans, and their effect")
+    .argument("<old>", "a plan")
+    .argument("<new>", "the plan that would replace it")
+    .option("--model <model>", "in place of both plans' own")
+    .addOption(profileOption())
+    .addOption(new Option("--format <format>", "how to report").choices(["text", "json", "markdown"]).default("text"))
+    .action(async (before, after, flags) => (await import("./diff.js")).diffCommand(before, after, flags));
+
+  program
+    .command("init")
+    .description("print a plan that fits, with its reasons as comments")
+    .requiredOption("--model <model>", "a folder, a file or a hub id")
+    .addOption(profileOption())
+    .option("--memory <size>", "the device memory that the plan may use, such as 2GiB", size)
+    .action(async (flags) => (await import("./init.js")).initCommand(flags));
+
+  program
+    .command("fmt")
+    .description("rewrite plans in canonical form and in the current version, keeping their comments")
+    .argument("<path...>", "plan files, folders or globs")
+    .option("--check", "write nothing, and fail if a file would change")
+    .option("--resolve", "write nothing, and print each plan with its bases merged in")
+    .action(async (paths, flags) => (await import("./fmt.js")).fmtCommand(paths, flags));
 
   program
     .command("devices")
@@ -112,12 +154,9 @@ function report(error: unknown, debug: boolean): number {
   if (error instanceof CommanderError) return error.exitCode === 0 ? EXIT.done : EXIT.usage;
   if (error instanceof Interrupted) return EXIT.interrupted;
   const code = error instanceof PlanrunError ? error.code : undefined;
-  // A refused plan's message is its diagnostics, which have their own prefix.
-  const prefix =
-    error instanceof Error && "diagnostics" in error
-      ? ""
-      : `${paint(process.stderr, "red", code ? `error[${code}]` : "error")}: `;
-  console.error(prefix + messageOf(error));
+  if (error instanceof PlanError)
+    for (const found of error.diagnostics) console.error(diagnosticText(process.stderr, found));
+  else console.error(`${paint(process.stderr, "red", code ? `error[${code}]` : "error")}: ${messageOf(error)}`);
   if (error instanceof PlanrunError && error.hint) console.error(`  hint: ${error.hint}`);
   if (debug) console.error(error);
   return error instanceof UsageError ? EXIT.usage : isRefusal(error) ? EXIT.refused : EXIT.failed;

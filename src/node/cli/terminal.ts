@@ -1,7 +1,11 @@
+import { createRequire } from "node:module";
 import type { Progress } from "../../host/host.js";
 import { formatBytes } from "../../host/text.js";
+import { type Diagnostic, formatDiagnostic } from "../../plan/diagnostic.js";
 
 export const EXIT = { done: 0, refused: 1, usage: 2, failed: 3, interrupted: 130 } as const;
+
+export const VERSION: string = createRequire(import.meta.url)("../../../package.json").version;
 
 export class UsageError extends Error {}
 
@@ -11,6 +15,10 @@ const COLOURS = { red: 31, green: 32, yellow: 33, dim: 2 };
 
 export function paint(stream: NodeJS.WriteStream, colour: keyof typeof COLOURS, text: string): string {
   return stream.isTTY && !process.env.NO_COLOR ? `\x1b[${COLOURS[colour]}m${text}\x1b[0m` : text;
+}
+
+export function diagnosticText(stream: NodeJS.WriteStream, diagnostic: Diagnostic): string {
+  return formatDiagnostic(diagnostic, (severity, text) => paint(stream, severity === "error" ? "red" : "yellow", text));
 }
 
 export function printJson(value: unknown): void {

@@ -3,6 +3,7 @@ import { load } from "../../engine/load.js";
 import type { ModelSession, SessionOptions } from "../../engine/session.js";
 import { messageOf } from "../../host/errors.js";
 import { deviceName } from "../../host/profile.js";
+import { ExecutionPlan } from "../../plan/execution-plan.js";
 import { nodeHost } from "../host.js";
 import { Interrupted, StatusLine, UsageError } from "./terminal.js";
 
@@ -25,9 +26,17 @@ export function checkedFlags(flags: SamplingFlags): SamplingFlags {
   return flags;
 }
 
+async function writtenPlan({ model }: ModelFlags, status: StatusLine, signal: AbortSignal): Promise<ExecutionPlan> {
+  if (model === undefined) throw new UsageError("give a plan, or a model with --model");
+  const { initPlan } = await import("../../validate/init.js");
+  const plan = ExecutionPlan.parse(await initPlan(nodeHost, { model, signal }));
+  status.notice(`no plan was given, so this uses the one that planrun init would write, on ${deviceName(plan.device)}`);
+  return plan;
+}
+
 /** Loads a plan's model for the length of a command. An interrupt aborts `signal`, and the device is freed either way. */
 export async function withSession(
-  plan: string,
+  path: string | undefined,
   options: ModelFlags & Pick<SessionOptions, "beforeLoad">,
   use: (session: ModelSession, signal: AbortSignal) => Promise<void>,
 ): Promise<void> {
@@ -38,7 +47,7 @@ export async function withSession(
   process.once("SIGINT", interrupt);
   let session: ModelSession | undefined;
   try {
-    session = await load(nodeHost, plan, {
+    session = await load(nodeHost, path ?? (await writtenPlan(options, status, controller.signal)), {
       ...options,
       signal: controller.signal,
       onProgress: (progress) => status.progress(progress),

@@ -72,6 +72,11 @@ class HubRepository implements ModelFiles {
     return { name, size: file.size, read };
   }
 
+  async missingBytes(names: readonly string[]): Promise<number> {
+    const files = await Promise.all(names.map((name) => this.#missingLocally(name)));
+    return files.reduce((sum, file) => sum + (file?.size ?? 0), 0);
+  }
+
   async fetch(names: readonly string[], options: TransferOptions): Promise<void> {
     for (const name of names) {
       const file = await this.#missingLocally(name);

@@ -1,0 +1,52 @@
+import { messageOf } from "../../host/errors.js";
+import { isError } from "../../plan/diagnostic.js";
+import { readPlanText } from "../../plan/files.js";
+import { formatPlan } from "../../plan/format.js";
+import { resolveLayers } from "../../plan/layers.js";
+import { MAX_PLAN_BYTES } from "../../plan/source.js";
+import { nodeDisk } from "../disk.js";
+import { saveFile } from "../files.js";
+import { type PlanFile, readPlans } from "./plan-paths.js";
+import { diagnosticText, EXIT, UsageError } from "./terminal.js";
+
+interface FmtFlags {
+  readonly check?: boolean;
+  readonly resolve?: boolean;
+}
+
+/** Says whether the file was already in canonical form. */
+async function formatFile({ file }: PlanFile, check: boolean): Promise<boolean> {
+  const [text, options] = readPlanText(nodeDisk, file);
+  const formatted = formatPlan(text, resolveLayers(text, options, nodeDisk).value);
+  if (Buffer.from(formatted).equals(nodeDisk.read(file, MAX_PLAN_BYTES))) return true;
+  if (!check) await saveFile(file, formatted);
+  console.log(`${file}: ${check ? "not in canonical form" : "rewritten"}`);
+  return false;
+}
+
+export async function fmtCommand(
+  paths: readonly string[],
+  { check = false, resolve = false }: FmtFlags,
+): Promise<void> {
+  if (check && resolve) throw new UsageError("--resolve prints, so there is nothing for --check to compare");
+  const refuse = (message: string): void => {
+    console.error(message);
+    process.exitCode = EXIT.refused;
+  };
+  const resolved: string[] = [];
+  for (const entry of (await readPlans(paths)).plans) {
+    const { file, plan, diagnostics, isPartial } = entry;
+    if (diagnostics.some(isError) && (resolve || !isPartial))
+      refuse(diagnostics.map((found) => diagnosticText(process.stderr, found)).join("\n"));
+    else if (resolve)
+      resolved.push(...(plan ? [file.endsWith(".json") ? `${JSON.stringify(plan, null, 2)}\n` : plan.toYAML()] : []));
+    else {
+      try {
+        if (!(await formatFile(entry, check)) && check) process.exitCode = EXIT.refused;
+      } catch (error) {
+        refuse(`${file}: ${messageOf(error)}`);
+      }
+    }
+  }
+  process.stdout.write(resolved.join("---\n"));
+}

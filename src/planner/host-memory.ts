@@ -1,0 +1,33 @@
+import { type Format, isPacked, roundUp, storedBytes } from "../graph/format.js";
+import type { Piece, Program } from "./program.js";
+
+/** Weights are streamed to the device about this many bytes at a time, whatever the model's size. */
+const CHUNK_BYTES = 4 * 2 ** 20;
+/** A GPU driver keeps its own copy of each write until its queue drains, which is awaited after this many bytes. */
+export const FLUSH_BYTES = 2 * CHUNK_BYTES;
+
+/** Counted as f32, so that it does not depend on the checkpoint. Four rows of any array are whole words. */
+export function rowsPerUpload({ rows, columns }: Piece): number {
+  return Math.min(rows, roundUp(Math.ceil(CHUNK_BYTES / Math.max(1, 4 * columns)), 4));
+}
+
+/** The most host memory that the engine holds for a Program, beside the device's: for streaming, and for one step's data. */
+export function hostBytes({ slots, variants, device }: Program): number {
+  const pieces = slots.flatMap((slot) => slot.pieces).filter(({ leaf }) => leaf.kind !== "state");
+  const largest = (formatOf: (piece: Piece) => Format | undefined): number =>
+    pieces.reduce((most, piece) => {
+      const format = formatOf(piece);
+      return format
+        ? Math.max(most, storedBytes({ format, rows: rowsPerUpload(piece), columns: piece.columns }))
+        : most;
+    }, 0);
+  const [read, converted] = [largest(() => "f32"), largest(({ format }) => (isPacked(format) ? format : undefined))];
+  const total = pieces.reduce((sum, piece) => sum + storedBytes(piece), 0);
+  const inDriver = device.backend === "webgpu" ? Math.min(total, FLUSH_BYTES + read) : 0;
+  const step = Math.max(
+    ...variants.map(({ manifest }) =>
+      [...manifest.inputs, ...manifest.outputs].reduce((sum, { bytes }) => sum + bytes, 0),
+    ),
+  );
+  return read + converted + inDriver + step;
+}

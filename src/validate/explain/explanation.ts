@@ -1,0 +1,173 @@
+import { formatName, isPacked, storedBytes } from "../../graph/format.js";
+import { invariant } from "../../host/errors.js";
+import type { DeviceSpec } from "../../host/profile.js";
+import { usableBytes } from "../../host/profile.js";
+import type { Kernel } from "../../kernels/kernel.js";
+import { downloadBytes } from "../../models/model.js";
+import type { Diagnostic } from "../../plan/diagnostic.js";
+import { internalsOf } from "../../plan/execution-plan.js";
+import type { PlanDocument } from "../../plan/schema.js";
+import { deviceChain } from "../../plan/structure.js";
+import { hostBytes } from "../../planner/host-memory.js";
+import { activationNames } from "../../planner/lower-blocks.js";
+import { contextTokensOf } from "../../planner/plan-model.js";
+import { type Lifetime, type Program, regionBytes, stepsOf } from "../../planner/program.js";
+import { reasonOf } from "../chain.js";
+import { reportOf, type ValidatedPlan } from "../validated.js";
+
+/** What `planrun explain --json` prints. */
+export interface Explanation {
+  readonly digest: string;
+  readonly plan: PlanDocument;
+  readonly model: {
+    readonly source: string;
+    readonly layers: number;
+    readonly parameters: number;
+    readonly context_tokens: number;
+  };
+  readonly device: DeviceSpec & { readonly description?: string };
+  /** The devices before it, which cannot run the plan. */
+  readonly fallbacks: readonly (DeviceSpec & { readonly reason: string })[];
+  /** The devices after it, should it fail. */
+  readonly standby: readonly DeviceSpec[];
+  readonly memory: {
+    /** The sum of the five kinds that follow, and what the allocator will count. */
+    readonly device_bytes: number;
+    readonly weight_bytes: number;
+    readonly state_bytes: number;
+    readonly arena_bytes: number;
+    readonly table_bytes: number;
+    readonly io_bytes: number;
+    readonly host_bytes: number;
+    readonly disk_bytes: number;
+    /** The lesser of the plan's limit and the device's memory, if either is known. */
+    readonly device_limit_bytes: number | null;
+  };
+  readonly download_bytes: number;
+  readonly dispatches_per_token: number;
+  readonly weights: readonly { readonly format: string; readonly tensors: number; readonly bytes: number }[];
+  /** The matrices that the weight transformation leaves as floats. */
+  readonly untransformed: readonly string[];
+  readonly fusions: {
+    readonly fused: readonly { readonly kernel: string; readonly dispatches: number }[];
+    readonly rejected: Program["rejectedFusions"];
+  };
+  readonly variants: readonly {
+    readonly phase: string;
+    readonly rows: number;
+    readonly schedule: readonly { readonly block: string; readonly kernel: string }[];
+    readonly lifetimes: readonly Lifetime[];
+  }[];
+  /** The names that `inspect` may list. */
+  readonly activations: readonly string[];
+  readonly diagnostics: readonly Diagnostic[];
+}
+
+export const MEMORY_KINDS = [
+  ["weight_bytes", "weights"],
+  ["state_bytes", "state (KV cache)"],
+  ["arena_bytes", "arena"],
+  ["table_bytes", "tables"],
+  ["io_bytes", "inputs and readback"],
+] as const;
+
+function groupBy<T>(items: readonly T[], keyOf: (item: T) => string): [string, T[]][] {
+  const groups = new Map<string, T[]>();
+  for (const item of items) (groups.get(keyOf(item)) ?? groups.set(keyOf(item), []).get(keyOf(item)))?.push(item);
+  return [...groups];
+}
+
+/** Reads a validated plan's Program. It opens no device and reads no weight. */
+export async function explain(validated: ValidatedPlan): Promise<Explanation> {
+  const { model, choice } = reportOf(validated);
+  const { spec, path, profile, program } = choice?.chosen ?? {};
+  invariant(model && choice && spec && profile && program, "explain needs the model stage");
+  const { plan } = validated;
+  const { data } = internalsOf(plan);
+  const names = new Map(program.kernels.map(({ key, name }: Kernel) => [key, name]));
+  const variants = program.variants.map((variant) => ({
+    phase: variant.phase,
+    rows: variant.dims.rows,
+    schedule: stepsOf(variant).map(({ block = "", kernel }) => ({ block, kernel: names.get(kernel) as string })),
+    lifetimes: variant.lifetimes,
+  }));
+  const decode = variants.find(({ phase }) => phase === "decode")?.schedule ?? [];
+  const pieces = program.slots.flatMap((slot) => slot.pieces).filter(({ leaf }) => leaf.kind === "param");
+  const floats =
+    data.weight_transformation.mode === "preserve_checkpoint"
+      ? []
+      : pieces.filter(({ format, rows }) => !isPacked(format) && rows > 1);
+  const limit = Math.min(
+    data.limits.device_memory_bytes ?? Number.POSITIVE_INFINITY,
+    usableBytes(profile) ?? Number.POSITIVE_INFINITY,
+  );
+  const chain = deviceChain(data);
+
+  return {
+    digest: plan.digest(),
+    plan: plan.toJSON(),
+    model: {
+      source: model.files.label,
+      layers: new Set(model.graph.blocks.flatMap(({ layer }) => layer ?? [])).size,
+      parameters: pieces.reduce((sum, { rows, columns }) => sum + rows * columns, 0),
+      context_tokens: contextTokensOf(data, model.graph),
+    },
+    device: { ...spec, description: profile.description },
+    fallbacks: choice.skipped.map((candidate) => ({ ...candidate.spec, reason: reasonOf(candidate) })),
+    standby: chain
+      .slice(chain.findIndex((placed) => String(placed.path) === String(path)) + 1)
+      .map((placed) => placed.spec),
+    memory: {
+      device_bytes: regionBytes(program),
+      weight_bytes: regionBytes(program, ["weight"]),
+      state_bytes: regionBytes(program, ["state"]),
+      arena_bytes: regionBytes(program, ["arena", "scratch"]),
+      table_bytes: regionBytes(program, ["table"]),
+      io_bytes: regionBytes(program, ["input", "uniform", "readback"]),
+      host_bytes: hostBytes(program),
+      disk_bytes: model.weightFiles.reduce((sum, { size }) => sum + size, 0),
+      device_limit_bytes: Number.isFinite(limit) ? limit : null,
+    },
+    download_bytes: await downloadBytes(model),
+    dispatches_per_token: decode.length,
+    weights: groupBy(pieces, ({ format }) => formatName(format)).map(([format, group]) => ({
+      format,
+      tensors: new Set(group.map(({ leaf }) => leaf.name)).size,
+      bytes: group.reduce((sum, piece) => sum + storedBytes(piece), 0),
+    })),
+    untransformed: [...new Set(floats.map(({ leaf }) => leaf.name))],
+    fusions: {
+      fused: groupBy(
+        decode.filter(({ kernel }) => kernel.includes("+")),
+        ({ kernel }) => kernel,
+      ).map(([kernel, steps]) => ({ kernel, dispatches: steps.length })),
+      rejected: program.rejectedFusions,
+    },
+    variants,
+    activations: activationNames(model.graph),
+    diagnostics: validated.diagnostics,
+  };
+}
+
+export interface ScheduleRun {
+  /** Such as `layers.0-29`, for layers whose steps are alike. */
+  readonly label: string;
+  readonly steps: readonly string[];
+}
+
+/** A schedule by unit, with neighbouring units that do the same shown once. */
+export function foldSchedule(schedule: Explanation["variants"][number]["schedule"]): ScheduleRun[] {
+  const runs: { first: string; last: string; steps: string[] }[] = [];
+  for (const [unit, steps] of groupBy(schedule, ({ block }) => /^layers\.\d+/.exec(block)?.[0] ?? block)) {
+    const described = steps.map(({ block, kernel }) =>
+      block === unit ? kernel : `${block.slice(unit.length + 1)}: ${kernel}`,
+    );
+    const previous = runs.at(-1);
+    if (previous && String(previous.steps) === String(described)) previous.last = unit;
+    else runs.push({ first: unit, last: unit, steps: described });
+  }
+  return runs.map(({ first, last, steps }) => ({
+    label: first === last ? first : `${first}-${last.split(".")[1]}`,
+    steps,
+  }));
+}

@@ -1,0 +1,67 @@
+import { deviceName } from "../../host/profile.js";
+import { formatBytes, printable } from "../../host/text.js";
+import { type Explanation, foldSchedule, MEMORY_KINDS } from "./explanation.js";
+
+/** The facts that head both the text and the page. */
+export function summaryRows({
+  model,
+  device,
+  fallbacks,
+  standby,
+  download_bytes,
+  dispatches_per_token,
+  digest,
+}: Explanation): [string, string][] {
+  const size =
+    model.parameters >= 1e9
+      ? `${(model.parameters / 1e9).toFixed(2)} billion`
+      : `${(model.parameters / 1e6).toFixed(2)} million`;
+  return [
+    ["model", `${model.source}: ${model.layers} layers, ${size} parameters`],
+    ["device", `${deviceName(device)}${device.description ? ` (${device.description})` : ""}`],
+    ...fallbacks.map((skipped): [string, string] => ["skipped", `${deviceName(skipped)}: ${skipped.reason}`]),
+    ...standby.map((later): [string, string] => ["if it fails", deviceName(later)]),
+    ["context", `${model.context_tokens} tokens`],
+    ["dispatches", `${dispatches_per_token} a token`],
+    ["download", download_bytes === 0 ? "nothing" : formatBytes(download_bytes)],
+    ["plan digest", digest.slice(0, 16)],
+  ];
+}
+
+export function explanationText(explanation: Explanation): string {
+  const { memory, weights, untransformed, fusions, variants } = explanation;
+  const size = (label: string, bytes: number, note = ""): string =>
+    `  ${label.padEnd(23)}${formatBytes(bytes).padStart(11)}${String(bytes).padStart(14)} B${note && `  ${note}`}`;
+  const limit = memory.device_limit_bytes;
+  const sections = [
+    summaryRows(explanation).map(([label, value]) => label.padEnd(13) + value),
+    [
+      "memory",
+      size(
+        "device",
+        memory.device_bytes,
+        limit === null ? "" : `${Math.ceil((100 * memory.device_bytes) / limit)}% of ${formatBytes(limit)}`,
+      ),
+      ...MEMORY_KINDS.map(([key, label]) => size(`  ${label}`, memory[key])),
+      size("host, at most", memory.host_bytes),
+      size("checkpoint on disk", memory.disk_bytes),
+    ],
+    [
+      "weights",
+      ...weights.map(({ format, tensors, bytes }) => size(`${tensors} in ${format}`, bytes)),
+      ...untransformed.map((name) => `  stays float: ${name}`),
+    ],
+    [
+      "fusions",
+      ...fusions.fused.map(({ kernel, dispatches }) => `  ${String(dispatches).padStart(4)} x ${kernel}`),
+      ...fusions.rejected.map(({ block, op, reason }) => `  turned down: ${op} in ${block}: ${reason}`),
+    ],
+    [
+      `schedule (${variants.map(({ phase, rows }) => `${phase}: ${rows === 1 ? "1 row" : `up to ${rows} rows`}`).join("; ")})`,
+      ...foldSchedule(variants[variants.length - 1].schedule).flatMap(({ label, steps }) =>
+        steps.map((step, index) => `  ${(index === 0 ? label : "").padEnd(14)}${step}`),
+      ),
+    ],
+  ];
+  return sections.map((lines) => `${lines.map(printable).join("\n")}\n`).join("\n");
+}
