@@ -28,7 +28,7 @@ const json = (...args) => JSON.parse(execFileSync(process.execPath, args, { env,
 function planrun(plan) {
   const sizes = ["--prompt-tokens", PROMPT_TOKENS, "--max-tokens", NEW_TOKENS];
   const { stats, tokens } = json(
-    here("../dist/node/cli/main.js"),
+    here("../dist/bin/planrun.js"),
     "bench",
     here(plan),
     ...sizes,

@@ -20,7 +20,7 @@ function milliseconds(...args) {
   return performance.now() - started;
 }
 
-const validate = (path) => milliseconds(here("../dist/node/cli/main.js"), "validate", path);
+const validate = (path) => milliseconds(here("../dist/bin/planrun.js"), "validate", path);
 const rounds = Array.from({ length: ROUNDS }, () => [
   milliseconds("-e", "0"),
   validate(join(folder, "0.yaml")),

@@ -3,6 +3,7 @@ import { availableParallelism } from "node:os";
 import { join } from "node:path";
 import { messageOf } from "../host/errors.js";
 import type { CpuHost } from "../host/host.js";
+import { packagePath } from "./package.js";
 
 function readText(path: string): string | undefined {
   try {
@@ -47,8 +48,7 @@ export const nodeCpu: CpuHost = {
 
   startWorker(onEnd) {
     const { Worker } = process.getBuiltinModule("node:worker_threads");
-    // By way of dist/, so that this also works when the source is run without being built in place.
-    const worker = new Worker(new URL("../../dist/node/cpu-worker.js", import.meta.url), { execArgv: [] });
+    const worker = new Worker(packagePath("dist/node/cpu-worker.js"), { execArgv: [] });
     let reason = "it was stopped";
     worker.on("error", (error) => {
       reason = messageOf(error);

@@ -1,15 +1,15 @@
 import { setImmediate as nextTurn } from "node:timers/promises";
-import { fileURLToPath } from "node:url";
 import { messageOf } from "../host/errors.js";
 import type { GpuAdapterEntry, GpuInventory } from "../host/host.js";
 import type { DeviceProfile } from "../host/profile.js";
 import { nodeCpu } from "./cpu.js";
+import { packagePath } from "./package.js";
 import { prepareVulkan } from "./vulkan.js";
 
 /** The process crashes if an instance is collected while one of its devices lives, so all are held here. */
 const instances: GPU[] = [];
 
-const INSTALL_SCRIPT = fileURLToPath(new URL("../../scripts/install-drivers.sh", import.meta.url));
+const INSTALL_SCRIPT = packagePath("scripts/install-drivers.sh");
 
 const ADVICE =
   process.platform === "linux"

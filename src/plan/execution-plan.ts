@@ -48,8 +48,9 @@ export function internalsOf(plan: ExecutionPlan): Internals {
 function frozenCopy<T>(value: T): T {
   if (Array.isArray(value)) return Object.freeze(value.map(frozenCopy)) as T;
   if (!isRecord(value)) return value;
-  const entries = Object.entries(value).filter(([, inner]) => inner !== undefined);
-  return Object.freeze(Object.fromEntries(entries.map(([key, inner]) => [key, frozenCopy(inner)]))) as T;
+  const entries: [string, unknown][] = [];
+  for (const key of Object.keys(value)) if (value[key] !== undefined) entries.push([key, frozenCopy(value[key])]);
+  return Object.freeze(Object.fromEntries(entries)) as T;
 }
 
 /** What remains of `value` once all that equals `defaults` is left out. */

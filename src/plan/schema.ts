@@ -14,9 +14,15 @@ function optional<T extends z.ZodTypeAny>(schema: T, description: string) {
 
 function defaulted<T extends z.ZodTypeAny>(schema: T, fallback: z.input<T>, description: string) {
   const stated = JSON.stringify(fallback) === "{}" ? "" : ` Default: ${JSON.stringify(fallback)}.`;
+  // Parsed once and shared, which is safe since a plan holds a frozen copy.
+  let parsed: z.output<T> | undefined;
+  const absent = (): z.output<T> => {
+    parsed ??= schema.parse(fallback);
+    return parsed;
+  };
   return schema
     .nullish()
-    .transform((value): z.output<T> => value ?? schema.parse(fallback))
+    .transform((value): z.output<T> => value ?? absent())
     .describe(description + stated);
 }
 

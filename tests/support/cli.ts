@@ -1,7 +1,7 @@
 import { spawn } from "node:child_process";
 import { resolve } from "node:path";
 
-export const CLI = resolve("dist/node/cli/main.js");
+export const CLI = resolve("dist/bin/planrun.js");
 
 /** Runs the built command. `onOutput` gets the process when it first writes to stdout. */
 export function planrun(args, { env = {}, input = "", cwd, onOutput } = {}) {

@@ -1,7 +1,7 @@
 import { execFileSync, spawnSync } from "node:child_process";
 
 function firstAdapter() {
-  const listing = execFileSync(process.execPath, ["dist/node/cli/main.js", "devices", "--json"], { encoding: "utf8" });
+  const listing = execFileSync(process.execPath, ["dist/bin/planrun.js", "devices", "--json"], { encoding: "utf8" });
   return JSON.parse(listing).devices.find(({ backend, usable }) => backend === "webgpu" && usable);
 }
 
