@@ -1,5 +1,5 @@
-import { BLOCK_CODES, isPacked, type Matrix, type PackedFormat, packedLayout } from "./format.js";
-import { bfloatToFloat, floatToHalf, halfToFloat } from "./half.js";
+import { BLOCK_CODES, isPacked, type Matrix, type PackedFormat, packedLayout, roundUp } from "./format.js";
+import { bfloatToFloat, floatToHalf, halfToFloat, MAX_HALF } from "./half.js";
 
 /** Reads the element at a flat index. */
 export type ElementReader = (index: number) => number;
@@ -89,42 +89,65 @@ export function affineFormat(bits: number, groupSize: number): PackedFormat {
   return { bits, groupSize, bias: true };
 }
 
+/** Reads whole rows as f32 into one reused array. The commonest format gets a loop with no call in it. */
+function rowReader(matrix: Matrix, bytes: Uint8Array): (row: number) => Float32Array {
+  const { format, columns } = matrix;
+  const [read, halves] = [elementReader(matrix, bytes), view(Uint16Array, bytes)];
+  const values = new Float32Array(columns);
+  const bits = new Int32Array(values.buffer);
+  return (row) => {
+    const start = row * columns;
+    if (format === "bf16") for (let i = 0; i < columns; i++) bits[i] = halves[start + i] << 16;
+    else for (let i = 0; i < columns; i++) values[i] = read(start + i);
+    return values;
+  };
+}
+
+/** Sets a group's codes, and gives its f16 scale and bias as one word; or nothing, if a value is NaN or beyond f16. */
+function quantizeGroup(
+  values: Float32Array,
+  start: number,
+  end: number,
+  lastCode: number,
+  codes: Uint8ClampedArray,
+): number | undefined {
+  let low = values[start];
+  let high = low;
+  let sum = 0;
+  for (let i = start; i < end; i++) {
+    const value = values[i];
+    sum += value;
+    if (value < low) low = value;
+    if (value > high) high = value;
+  }
+  if (Number.isNaN(sum) || low < -MAX_HALF || high > MAX_HALF) return undefined;
+  const [scaleBits, biasBits] = [floatToHalf((high - low) / lastCode), floatToHalf(low)];
+  const bias = halfToFloat(biasBits);
+  const inverse = scaleBits === 0 ? 0 : 1 / halfToFloat(scaleBits);
+  for (let i = start; i < end; i++) codes[i] = Math.min(((values[i] - bias) * inverse + 0.5) | 0, lastCode);
+  return scaleBits | (biasBits << 16);
+}
+
 /**
  * Quantizes a float matrix so that each group's least and greatest weight fall on the first and last code. Codes are
  * chosen against the scale and bias as f16 stores them. Returns false if a weight is not finite or is beyond f16.
  */
 export function quantizeAffine(source: Matrix, bytes: Uint8Array, format: PackedFormat, target: Uint8Array): boolean {
   const { rows, columns } = source;
-  const { groupSize } = format;
   const layout = packedLayout(format, rows, columns);
-  const read = elementReader(source, bytes);
-  const halves = view(Uint16Array, target);
-  const group = new Float32Array(groupSize);
-  const codes = new Uint8Array(Math.ceil(columns / BLOCK_CODES) * BLOCK_CODES);
-  const lastCode = 2 ** format.bits - 1;
-  let at = layout.scales.offset / 2;
+  const readRow = rowReader(source, bytes);
+  const words = view(Int32Array, target);
+  const codes = new Uint8ClampedArray(roundUp(columns, BLOCK_CODES));
+  const codeBytes = new Uint8Array(codes.buffer);
+  let at = layout.scales.offset / 4;
   for (let row = 0; row < rows; row++) {
-    for (let start = 0; start < columns; start += groupSize) {
-      let low = Number.POSITIVE_INFINITY;
-      let high = Number.NEGATIVE_INFINITY;
-      for (let i = 0; i < groupSize; i++) {
-        const value = read(row * columns + start + i);
-        if (!(Math.abs(value) <= 65504)) return false;
-        group[i] = value;
-        if (value < low) low = value;
-        if (value > high) high = value;
-      }
-      halves[at] = floatToHalf((high - low) / lastCode);
-      halves[at + 1] = floatToHalf(low);
-      const scale = halfToFloat(halves[at++]);
-      const bias = halfToFloat(halves[at++]);
-      const inverse = scale === 0 ? 0 : 1 / scale;
-      for (let i = 0; i < groupSize; i++) {
-        const code = ((group[i] - bias) * inverse + 0.5) | 0;
-        codes[start + i] = Math.max(0, Math.min(code, lastCode));
-      }
+    const values = readRow(row);
+    for (let start = 0; start < columns; start += format.groupSize) {
+      const word = quantizeGroup(values, start, start + format.groupSize, (1 << format.bits) - 1, codes);
+      if (word === undefined) return false;
+      words[at++] = word;
     }
-    packCodes(layout, row, codes, target);
+    packCodes(layout, row, codeBytes, target);
   }
   return true;
 }

@@ -28,6 +28,12 @@ export interface Task {
   readonly addresses: readonly number[];
 }
 
+/** Chunks shrink toward a phase's end where there are units enough, so that little is left to wait for at the last. */
+export function firstUnit(chunk: number, chunks: number, units: number): number {
+  const done = chunk / chunks;
+  return Math.round(units * (units >= 3 * chunks ? done * (2 - done) : done));
+}
+
 export function createBoard(): Int32Array {
   return new Int32Array(new SharedArrayBuffer(4 * (TABLE + ENTRY * MAX_PHASES)));
 }
@@ -105,10 +111,10 @@ export class Claimant {
 
   #run(at: number, chunk: number): void {
     const b = this.#board;
-    const share = b[at + UNITS] / b[at + CHUNKS];
+    const from = firstUnit(chunk, b[at + CHUNKS], b[at + UNITS]);
+    const to = firstUnit(chunk + 1, b[at + CHUNKS], b[at + UNITS]);
     const a = at + ADDRESSES;
     try {
-      const [from, to] = [Math.round(chunk * share), Math.round((chunk + 1) * share)];
       this.#functions[b[at + FUNCTION]](
         from,
         to,

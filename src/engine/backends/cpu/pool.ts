@@ -5,6 +5,7 @@ import {
   Claimant,
   createBoard,
   FAILED,
+  firstUnit,
   isFinished,
   MAX_PHASES,
   MESSAGES,
@@ -82,8 +83,8 @@ export class ThreadPool {
       for (let chunk = 0; chunk < chunks; chunk++) {
         try {
           this.#instances.functions[functionIndex](
-            Math.round((chunk * units) / chunks),
-            Math.round(((chunk + 1) * units) / chunks),
+            firstUnit(chunk, chunks, units),
+            firstUnit(chunk + 1, chunks, units),
             rows,
             ...addresses,
           );
