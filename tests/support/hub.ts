@@ -13,10 +13,10 @@ async function listen(handler) {
 }
 
 /**
- * A hub on loopback that serves `folder` as acme/tiny, with its weights behind a redirect to a second origin.
+ * A hub on loopback that serves `folder` as one repository, with its weights behind a redirect to a second origin.
  * `faults` may be changed at any time: `token` gates it, `cutAt` ends transfers at a byte, `ignoreRange`, `damage`.
  */
-export async function mockHub(folder) {
+export async function mockHub(folder, repository = "acme/tiny") {
   const faults = {};
   const log = [];
   const send = (request, response, bytes) => {
@@ -41,7 +41,7 @@ export async function mockHub(folder) {
     const refuse = (status, code) => response.writeHead(status, { "x-error-code": code }).end();
     if (request.url.startsWith("/api/"))
       return response.end(JSON.stringify({ siblings: readdirSync(folder).map((rfilename) => ({ rfilename })) }));
-    const [, revision, name] = /^\/acme\/tiny\/resolve\/([^/]+)\/(.+)$/.exec(request.url) ?? [];
+    const [, revision, name] = new RegExp(`^/${repository}/resolve/([^/]+)/(.+)$`).exec(request.url) ?? [];
     if (!name) return refuse(401, "RepoNotFound");
     if (faults.token && request.headers.authorization !== `Bearer ${faults.token}`) return refuse(401, "GatedRepo");
     if (!["main", "v1", COMMIT].includes(revision)) return refuse(404, "RevisionNotFound");

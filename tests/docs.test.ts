@@ -1,0 +1,84 @@
+import { execFile } from "node:child_process";
+import { cpSync, existsSync, mkdirSync, readdirSync, readFileSync, symlinkSync, writeFileSync } from "node:fs";
+import { dirname, join, resolve } from "node:path";
+import { promisify } from "node:util";
+import { afterAll, describe, expect, it } from "vitest";
+import { parse } from "yaml";
+import { planrun } from "./support/cli.js";
+import { mockHub } from "./support/hub.js";
+import { editedModel, scratchFolder, withKeys } from "./support/models.js";
+
+// The examples run as they are written, in a project that has planrun installed, against a hub that serves a tiny model.
+const tiny = editedModel("llama-tied", { "config.json": withKeys({ max_position_embeddings: 2048 }) });
+const hub = await mockHub(tiny, "HuggingFaceTB/SmolLM2-135M-Instruct");
+afterAll(() => hub.close());
+const env = { HF_ENDPOINT: hub.url, HF_HOME: scratchFolder(), HF_HUB_CACHE: "", HF_HUB_OFFLINE: "" };
+
+function project() {
+  const cwd = join(scratchFolder(), "project");
+  mkdirSync(join(cwd, "node_modules"), { recursive: true });
+  symlinkSync(resolve("."), join(cwd, "node_modules/planrun"));
+  for (const copy of ["plans", "../before/plans"]) cpSync("plans", join(cwd, copy), { recursive: true });
+  return cwd;
+}
+
+async function runCommands(text, cwd) {
+  for (const [, command] of text.matchAll(/npx planrun ([^#>\n]*)/g)) {
+    const args = [...command.matchAll(/"([^"]*)"|\S+/g)].map(([word, quoted]) => quoted ?? word);
+    expect(await planrun(args, { cwd, env }), command).toMatchObject({ status: 0 });
+  }
+}
+
+/** Saves an example, and runs the command that `argsFor` makes of its name. */
+function saved(name, argsFor) {
+  return (text, cwd) => {
+    writeFileSync(join(cwd, name), text);
+    return planrun(argsFor(name), { cwd, env });
+  };
+}
+
+const RUNNERS = {
+  sh: runCommands,
+  "yaml workflow": (text, cwd) =>
+    runCommands(
+      parse(text)
+        .jobs.plans.steps.map(({ run }) => run)
+        .join("\n"),
+      cwd,
+    ),
+  yaml: async (text, cwd) =>
+    expect(await saved("example.yaml", (name) => ["validate", "--strict", name])(text, cwd)).toMatchObject({
+      status: 0,
+    }),
+  json: async (text, cwd) => {
+    const { stdout } = await saved("policy.json", (name) => [
+      "validate",
+      "plans/default.yaml",
+      "plans/quantized.yaml",
+      "--policy",
+      name,
+    ])(text, cwd);
+    expect(stdout).toMatch(/default.yaml: refused.*\n.*quantized.yaml: valid/);
+  },
+  js: async (text, cwd) => {
+    writeFileSync(join(cwd, "example.mjs"), text);
+    expect(
+      (await promisify(execFile)(process.execPath, ["example.mjs"], { cwd, env: { ...process.env, ...env } })).stdout,
+    ).not.toBe("");
+  },
+};
+
+describe.each(["README.md", ...readdirSync("docs").map((name) => `docs/${name}`)])("%s", (page) => {
+  const text = readFileSync(page, "utf8");
+
+  it("has examples that run, and links that lead somewhere", async () => {
+    const cwd = project();
+    for (const [, language, example] of text.matchAll(/^```(.+)\n([\s\S]*?)^```$/gm))
+      await RUNNERS[language](example, cwd);
+    const scripts = Object.keys(JSON.parse(readFileSync("package.json")).scripts);
+    for (const [, script] of text.matchAll(/npm run ([\w:]+)/g)) expect(scripts).toContain(script);
+    expect([...text.matchAll(/\]\(([^)]+)\)/g)].filter(([, link]) => !existsSync(join(dirname(page), link)))).toEqual(
+      [],
+    );
+  });
+});
