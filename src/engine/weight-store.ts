@@ -1,5 +1,5 @@
-import { quantizeAffine } from "../graph/codec.js";
-import { isPacked, roundUp, sameFormat, storedArrays, storedBytes } from "../graph/format.js";
+import { interleave, quantizeAffine } from "../graph/codec.js";
+import { isPacked, type Matrix, roundUp, sameFormat, storedArrays, storedBytes, storedRows } from "../graph/format.js";
 import { type LazyParam, lazyArray, lazyTable, lazyTranspose, type ParamData } from "../graph/param.js";
 import { invariant, PlanrunError } from "../host/errors.js";
 import type { Host, TransferOptions } from "../host/host.js";
@@ -13,10 +13,9 @@ export function isPersistent({ kind }: Region): boolean {
   return kind === "weight" || kind === "table" || kind === "state";
 }
 
-/** Reads, converts and uploads pieces through two reused arrays. */
+/** Reads and converts pieces through arrays that it reuses. */
 class Uploader {
-  #read = new Uint8Array();
-  #converted = new Uint8Array();
+  readonly #arrays = { read: new Uint8Array(), quantized: new Uint8Array(), interleaved: new Uint8Array() };
 
   /** Yields each run of a piece's rows as it is to be written: where within the piece, and the bytes. */
   async *chunks(piece: Piece, source: LazyParam): AsyncGenerator<{ offset: number; bytes: Uint8Array }[]> {
@@ -27,25 +26,40 @@ class Uploader {
     for (let start = 0; start < piece.rows; start += step) {
       const rows = Math.min(step, piece.rows - start);
       const stored = { format: source.format, rows, columns };
-      if (this.#read.length < storedBytes(stored)) this.#read = new Uint8Array(storedBytes(stored));
-      await source.read(firstRow + start, rows, this.#read);
-      const ready = sameFormat(source.format, format) ? this.#read : this.#convert(piece, stored);
+      const bytes = this.#array("read", stored);
+      await source.read(firstRow + start, rows, bytes);
+      const ready = this.#convert(piece, stored, bytes);
       yield storedArrays({ format, rows, columns }).map(({ offset, rowBytes }, index) => ({
         offset: destinations[index].offset + start * rowBytes,
-        bytes: ready.subarray(offset, offset + roundUp(rows * rowBytes, 4)),
+        bytes: ready.subarray(offset, offset + roundUp(storedRows(format, rows) * rowBytes, 4)),
       }));
     }
   }
 
-  #convert({ format, leaf }: Piece, stored: Omit<Piece, "leaf" | "offset">): Uint8Array {
-    invariant(isPacked(format) && !isPacked(stored.format), `${leaf.name} cannot be converted to the planned format`);
-    const bytes = storedBytes({ ...stored, format });
-    if (this.#converted.length < bytes) this.#converted = new Uint8Array(bytes);
-    if (quantizeAffine(stored, this.#read, format, this.#converted)) return this.#converted;
-    throw new PlanrunError(
-      "model_corrupt",
-      `the tensor "${leaf.name}" cannot be quantized: it has a value that is NaN, infinite or beyond 65504`,
-    );
+  #array(use: "read" | "quantized" | "interleaved", matrix: Matrix): Uint8Array {
+    if (this.#arrays[use].length < storedBytes(matrix)) this.#arrays[use] = new Uint8Array(storedBytes(matrix));
+    return this.#arrays[use];
+  }
+
+  #convert({ format, leaf }: Piece, stored: Matrix, bytes: Uint8Array): Uint8Array {
+    if (sameFormat(stored.format, format)) return bytes;
+    invariant(isPacked(format), `${leaf.name} cannot be converted to ${format}`);
+    const plain = { ...stored, format: { ...format, interleaved: undefined } };
+    let packed = bytes;
+    if (!sameFormat(stored.format, plain.format)) {
+      invariant(!isPacked(stored.format), `${leaf.name} is already packed another way`);
+      packed = this.#array("quantized", plain);
+      if (!quantizeAffine(stored, bytes, plain.format, packed)) {
+        throw new PlanrunError(
+          "model_corrupt",
+          `the tensor "${leaf.name}" cannot be quantized: it has a value that is NaN, infinite or beyond 65504`,
+        );
+      }
+    }
+    if (!format.interleaved) return packed;
+    const result = this.#array("interleaved", { ...stored, format });
+    interleave(plain, packed, result);
+    return result;
   }
 }
 

@@ -17,6 +17,9 @@ export type DenseFormat = DType | "f16" | "bf16";
  *   one mask of a 32-bit or 128-bit word therefore give consecutive codes. Rows are padded to whole blocks.
  * - Scales: an f16 per group, each followed by an f16 bias if the format has one.
  * - Sub-scales, if any: an i8 per sub-group, each followed by an i8 sub-bias if the format has a bias.
+ *
+ * If `interleaved`, every array holds bands of four rows, in which the rows take turns unit by unit: a word of a plane,
+ * or a scale with its bias. One 128-bit load then gives each row a lane. The last band is padded.
  */
 export interface PackedFormat {
   readonly bits: number;
@@ -27,7 +30,10 @@ export interface PackedFormat {
   /** 16 or 32. It divides the group. */
   readonly subGroupSize?: number;
   readonly codeTable?: readonly number[];
+  readonly interleaved?: boolean;
 }
+
+export const BAND_ROWS = 4;
 
 /** How a value is stored. */
 export type Format = DenseFormat | PackedFormat;
@@ -72,6 +78,7 @@ export function matrixOf(format: Format, shape: readonly number[]): Matrix {
 export interface StoredArray {
   readonly offset: number;
   readonly rowBytes: number;
+  readonly unitBytes: number;
 }
 
 export interface Plane extends StoredArray {
@@ -87,27 +94,32 @@ export interface PackedLayout {
   readonly bytes: number;
 }
 
+export function storedRows(format: Format, rows: number): number {
+  return isPacked(format) && format.interleaved ? roundUp(rows, BAND_ROWS) : rows;
+}
+
 export function packedLayout(format: PackedFormat, rows: number, columns: number): PackedLayout {
   let bytes = 0;
-  const append = (rowBytes: number): StoredArray => {
+  const append = (rowBytes: number, unitBytes: number): StoredArray => {
     const offset = bytes;
-    bytes = roundUp(bytes + rows * rowBytes, 16);
-    return { offset, rowBytes };
+    bytes = roundUp(bytes + storedRows(format, rows) * rowBytes, 16);
+    return { offset, rowBytes, unitBytes };
   };
   const widths = [8, 4, 2, 1].filter((width) => format.bits & width);
   const planes = widths.map((width) => ({
-    ...append((roundUp(columns, BLOCK_CODES) * width) / 8),
+    ...append((roundUp(columns, BLOCK_CODES) * width) / 8, 4),
     width,
     shift: format.bits & ~(2 * width - 1),
   }));
   const perGroup = format.bias ? 2 : 1;
-  const scales = append((columns / format.groupSize) * perGroup * 2);
-  const subScales = format.subGroupSize ? append((columns / format.subGroupSize) * perGroup) : undefined;
+  const scales = append((columns / format.groupSize) * perGroup * 2, perGroup * 2);
+  const subScales = format.subGroupSize ? append((columns / format.subGroupSize) * perGroup, perGroup) : undefined;
   return { planes, scales, subScales, bytes };
 }
 
 export function storedArrays({ format, rows, columns }: Matrix): StoredArray[] {
-  if (!isPacked(format)) return [{ offset: 0, rowBytes: columns * elementBytes(format) }];
+  if (!isPacked(format))
+    return [{ offset: 0, rowBytes: columns * elementBytes(format), unitBytes: elementBytes(format) }];
   const { planes, scales, subScales } = packedLayout(format, rows, columns);
   return [...planes, scales, ...(subScales ? [subScales] : [])];
 }

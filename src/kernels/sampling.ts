@@ -73,20 +73,33 @@ function cutoff(scores: Float32Array, best: number, { topK, topP, minP, temperat
   return minP > 0 ? Math.max(least, best + temperature * Math.log(minP)) : least;
 }
 
-/** The `sample` op for one row, in plain code. `scores` is scratch space of the logits' size. */
-export function chooseToken(logits: Float32Array, seen: Int32Array, draw: Draw, scores: Float32Array): number {
+/** The first of the greatest scores, or -1 if any is NaN or infinite. */
+function bestToken(scores: Float32Array): number {
+  let chosen = 0;
+  let best = Number.NEGATIVE_INFINITY;
+  for (let token = 0; token < scores.length; token++) {
+    const score = scores[token];
+    if (score <= best && score > Number.NEGATIVE_INFINITY) continue;
+    if (!Number.isFinite(score)) return -1;
+    best = score;
+    chosen = token;
+  }
+  return chosen;
+}
+
+/** The `sample` op for one row, in plain code. `scratch` is as long as the logits. */
+export function chooseToken(logits: Float32Array, seen: Int32Array, draw: Draw, scratch: Float32Array): number {
   const { temperature, repetitionPenalty } = draw;
-  scores.set(logits);
-  if (repetitionPenalty !== 1) {
+  let chosen = bestToken(logits);
+  let scores = logits;
+  if (repetitionPenalty !== 1 && chosen >= 0) {
+    scores = scratch;
+    scores.set(logits);
     for (const token of seen)
       scores[token] = logits[token] > 0 ? logits[token] / repetitionPenalty : logits[token] * repetitionPenalty;
+    chosen = bestToken(scores);
   }
-  let chosen = 0;
-  for (let token = 0; token < scores.length; token++) {
-    if (!Number.isFinite(logits[token])) return -1;
-    if (scores[token] > scores[chosen]) chosen = token;
-  }
-  if (temperature === 0) return chosen;
+  if (temperature === 0 || chosen < 0) return chosen;
 
   const best = scores[chosen];
   const least = cutoff(scores, best, draw);

@@ -29,5 +29,5 @@ export function hostBytes({ slots, variants, device }: Program): number {
       [...manifest.inputs, ...manifest.outputs].reduce((sum, { bytes }) => sum + bytes, 0),
     ),
   );
-  return read + converted + inDriver + step;
+  return read + converted * (device.backend === "cpu" ? 2 : 1) + inDriver + step;
 }

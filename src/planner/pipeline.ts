@@ -51,7 +51,7 @@ export class CompilePipeline {
   }
 
   preprocessMir({ graph }: MirModule): MirModule {
-    return { stage: "mir", graph: preprocess(graph, this.target.regionBytes) };
+    return { stage: "mir", graph: preprocess(graph, this.target) };
   }
 
   optimizeWithReport(mir: MirModule): { mir: FusedMirModule; report: FusionReport } {

@@ -1,9 +1,11 @@
+import { isPacked } from "../graph/format.js";
 import type { GraphData } from "../graph/node.js";
 import type { AttrsOf } from "../graph/ops/index.js";
 import { PlanrunError } from "../host/errors.js";
 import { Dataflow, opOf } from "./dataflow.js";
 import { type RewriteRule, rewrite } from "./rewrite.js";
 import { splitLargeMatrices } from "./split.js";
+import type { Target } from "./target.js";
 
 const expandComposite: RewriteRule = (graph, node, inputs) =>
   node.op === "leaf" ? undefined : opOf(node)?.expand?.(graph, inputs, node.attrs);
@@ -25,6 +27,11 @@ function transposeAtLoad(flow: Dataflow): RewriteRule {
   };
 }
 
+const interleavePacked: RewriteRule = (graph, node) =>
+  node.op === "leaf" && isPacked(node.format)
+    ? graph.leaf(node.leaf, node.shape, { ...node.format, interleaved: true })
+    : undefined;
+
 /** Updating in place is sound only if nothing else reads the value that is overwritten. */
 function checkUpdates(flow: Dataflow): void {
   for (const [id, node] of flow.nodes.entries()) {
@@ -37,10 +44,11 @@ function checkUpdates(flow: Dataflow): void {
 }
 
 /** Leaves only live ops that have a body or a kernel, leaves that fit a region, and outputs that the arena holds. */
-export function preprocess(source: GraphData, regionBytes: number): GraphData {
+export function preprocess(source: GraphData, { regionBytes, stagesInputs }: Target): GraphData {
   let graph = source;
   while (graph.nodes.some((node) => opOf(node)?.expand)) graph = rewrite(graph, expandComposite);
   graph = rewrite(graph, transposeAtLoad(new Dataflow(graph)));
+  if (stagesInputs) graph = rewrite(graph, interleavePacked);
   graph = rewrite(graph, splitLargeMatrices(regionBytes));
   const flow = new Dataflow(graph);
   graph = rewrite(graph, undefined, (target, value, node) =>

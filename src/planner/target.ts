@@ -9,7 +9,7 @@ export interface Target extends DeviceSpec {
   readonly maxBindings: number;
   /** Whether results reach the host through a buffer of their own. */
   readonly needsReadback: boolean;
-  /** Whether a linear kernel first copies its input to scratch space beside its weights. */
+  /** Whether a linear kernel first copies its input to scratch space beside its weights, and wants packed ones interleaved. */
   readonly stagesInputs: boolean;
   readonly geometries: Geometries;
 }

@@ -69,6 +69,23 @@ describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine,
         expect(relativeError(actual[name].data, expected[name].data)).toBeLessThan(TOLERANCE);
     });
 
+    it.each([4, 16])("rotates packed projections with heads of %i", async (size) => {
+      const random = seededRandom(size);
+      const graph = new GraphBuilder();
+      const product = graph.apply("linear", [graph.input("x", [2, 32]), graph.param("w", [5 * size, 32], FORMATS[3])]);
+      graph.output("y", graph.apply("rope", [graph.reshape(product, [2, 5, size]), graph.input("angles", [2, size])]));
+      const request = {
+        inputs: { x: random.levels(2, 32), angles: random.floats(2 * size) },
+        params: { w: randomWeight(random, FORMATS[3], 5 * size, 32) },
+      };
+      expect(
+        relativeError(
+          (await runGraph(engine, graph, request)).y.data,
+          (await runGraph(REFERENCE_ENGINE, graph, request)).y.data,
+        ),
+      ).toBeLessThan(TOLERANCE);
+    });
+
     it("gives a row the same bits whatever rows are beside it", async () => {
       const random = seededRandom(5);
       const [rows, width, depth] = [19, 23, 288];

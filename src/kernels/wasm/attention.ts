@@ -2,7 +2,7 @@ import { type DenseFormat, elementBytes } from "../../graph/format.js";
 import { type Lines, range } from "../code.js";
 import { type AttentionKernel, sharedHeads } from "../kernel.js";
 import { loadElement, readEight } from "./decode.js";
-import { add, get, lane, loop, max, min, mul, op, set, type WasmModule } from "./module.js";
+import { add, get, hoistConstants, lane, loop, max, min, mul, op, set, type WasmModule } from "./module.js";
 import { combineFour, combineLanes, exp, splatLane } from "./vector.js";
 
 /**
@@ -28,7 +28,7 @@ export function writeAttention(module: WasmModule, kernel: AttentionKernel): voi
     );
   const queryRow = (head: number): string => add(get("query"), head);
   const eachChunk = (body: (count: number) => Lines): Lines => [
-    loop("at", 0, size - (size % 8), 8, body(8)),
+    hoistConstants(loop("at", 0, size - (size % 8), 8, body(8))),
     size % 8 !== 0 && body(size % 8),
   ];
 

@@ -1,4 +1,12 @@
-import { type DenseFormat, elementBytes, isPacked, type PackedFormat, packedLayout } from "../../graph/format.js";
+import {
+  BAND_ROWS,
+  type DenseFormat,
+  elementBytes,
+  isPacked,
+  type PackedFormat,
+  packedLayout,
+  type StoredArray,
+} from "../../graph/format.js";
 import { type Lines, range } from "../code.js";
 import { add, call, get, lane, mul, op, set, type Term, type WasmModule } from "./module.js";
 import { highHalves, shuffle } from "./vector.js";
@@ -17,34 +25,29 @@ export function vectorOf(words: readonly string[]): string {
     );
 }
 
-/** Sets `vscale` and `vbias`, so that a weight is `vscale * level + vbias`, for the elements at four flat indices. */
-export function gatherScales(
-  module: WasmModule,
-  operand: number,
-  format: PackedFormat,
-  indices: readonly string[],
-  words?: string,
-): Lines {
+/** Sets `vscale` and `vbias` for the four rows of `band` at a column, so that a weight is `vscale * level + vbias`. */
+export function loadScales(module: WasmModule, operand: number, format: PackedFormat, column: string): Lines {
   const { rows, columns } = module.operands[operand];
   const { scales, subScales } = packedLayout(format, rows, columns);
-  const per = format.bias ? 2 : 1;
-  const gather = (access: "i32.load" | "i32.load8_s", size: number, stride: number, offset: number): string =>
-    vectorOf(
-      indices.map((index) =>
-        module.access(access, operand, module.address(operand, mul(divide(index, size), stride)), offset),
-      ),
-    );
-  const withSub = (value: string, part: number): string =>
-    subScales && format.subGroupSize
+  const load = ({ offset, rowBytes, unitBytes }: StoredArray, size: number): string => {
+    const at = add(mul(get("band"), BAND_ROWS * rowBytes), mul(divide(column, size), BAND_ROWS * unitBytes));
+    const vector = module.access("v128.load", operand, module.address(operand, at), offset);
+    return unitBytes === 4
+      ? vector
+      : op("i32x4.extend_low_i16x8_u", unitBytes === 2 ? vector : op("i16x8.extend_low_i8x16_u", vector));
+  };
+  const withSub = (value: string, byte: number): string =>
+    subScales
       ? op(
           "f32x4.mul",
           value,
-          op("f32x4.convert_i32x4_s", gather("i32.load8_s", format.subGroupSize, per, subScales.offset + part)),
+          op("f32x4.convert_i32x4_s", op("i32x4.shr_s", op("i32x4.shl", get("vsubs"), 24 - 8 * byte), 24)),
         )
       : value;
   const bias = format.bias ? withSub(highHalves(module, get("vpairs")), 1) : module.float(0);
   return [
-    set("vpairs", words ?? gather("i32.load", format.groupSize, 2 * per, scales.offset)),
+    set("vpairs", load(scales, format.groupSize)),
+    subScales && set("vsubs", load(subScales, format.subGroupSize as number)),
     set("vscale", withSub(highHalves(module, op("i32x4.shl", get("vpairs"), 16)), 0)),
     set(
       "vbias",
@@ -55,11 +58,23 @@ export function gatherScales(
   ];
 }
 
+/** The lane of a band's vector that belongs to a row. */
+export function laneOfRow(vector: string, row: string): string {
+  return lane(
+    op("i8x16.swizzle", vector, op("i32x4.splat", add(mul(remainder(row, BAND_ROWS), 0x04040404), 0x03020100))),
+    0,
+  );
+}
+
 function packedElement(module: WasmModule, operand: number, format: PackedFormat): Lines {
   const { rows, columns } = module.operands[operand];
   const [row, column] = [get("row"), get("column")];
   const planes = packedLayout(format, rows, columns).planes.map(({ offset, rowBytes, width, shift }) => {
-    const at = add(add(mul(row, rowBytes), mul(divide(column, 32), 4 * width)), remainder(column, 4 * width));
+    const word = add(mul(divide(column, 32), width), remainder(divide(column, 4), width));
+    const at = add(
+      add(mul(get("band"), BAND_ROWS * rowBytes), mul(word, 4 * BAND_ROWS)),
+      add(mul(remainder(row, BAND_ROWS), 4), remainder(column, 4)),
+    );
     const byte = module.access("i32.load8_s", operand, module.address(operand, at), offset);
     return op(
       "i32.shl",
@@ -75,13 +90,14 @@ function packedElement(module: WasmModule, operand: number, format: PackedFormat
     : op("f32.convert_i32_s", get("code"));
   return [
     set("row", divide(get("index"), columns)),
+    set("band", divide(row, BAND_ROWS)),
     set("column", remainder(get("index"), columns)),
     set(
       "code",
       planes.reduce((a, b) => op("i32.or", a, b)),
     ),
-    gatherScales(module, operand, format, [get("index")]),
-    lane(module.multiplyAdd(op("f32x4.splat", level), get("vscale"), get("vbias")), 0),
+    loadScales(module, operand, format, column),
+    laneOfRow(module.multiplyAdd(op("f32x4.splat", level), get("vscale"), get("vbias")), row),
   ];
 }
 

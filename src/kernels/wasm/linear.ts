@@ -1,14 +1,15 @@
-import { type DenseFormat, elementBytes, isPacked, type PackedFormat } from "../../graph/format.js";
+import { BAND_ROWS, type DenseFormat, elementBytes, isPacked, type PackedFormat } from "../../graph/format.js";
 import { invariant } from "../../host/errors.js";
 import { type Lines, range } from "../code.js";
 import type { LinearKernel, Section } from "../kernel.js";
 import { BUNDLE, stagingOf } from "../staging.js";
-import { readEight } from "./decode.js";
-import { add, call, get, loop, min, mul, op, set, type WasmModule, when } from "./module.js";
-import { packedDot, suitsNarrowDot } from "./packed-dot.js";
+import { type BandPlan, type Place, planBands } from "./bands.js";
+import { laneOfRow, readEight, vectorOf } from "./decode.js";
+import { add, call, get, hoistConstants, loop, min, mul, op, set, type WasmModule, when } from "./module.js";
+import { dotResult, packedDot, suitsNarrowDot } from "./packed-dot.js";
 import { BodyWriter } from "./scalar.js";
 import { type StagedInput, writeStaging } from "./stage.js";
-import { combineFour, splatLane } from "./vector.js";
+import { combineFour, shuffle, splatLane } from "./vector.js";
 
 /**
  * Mat-vec and mat-mat. A unit is a block of columns by a block of rows: its weights stay in the first-level cache while
@@ -20,8 +21,10 @@ const BLOCK_ROWS = 128;
 /** With four weight rows, more sums than this many rows' would not fit x86's 16 vector registers. */
 const FLOAT_TILE_ROWS = 2;
 
-/** Sets `vpart<lane>_<row>` to four partial sums of the weight row `weight_row<lane>` with the staged row at `x<row>`. */
-function floatDots(module: WasmModule, operand: number, staged: StagedInput, rows: number): Lines {
+const weightRowOf = ({ tap, lane }: Place): string => get(`weight_row${tap}_${lane}`);
+
+/** Sets `vpart<lane>_<row>` to four partial sums of the weight row of tap and lane with the staged row at `x<row>`. */
+function floatDots(module: WasmModule, operand: number, tap: number, staged: StagedInput, rows: number): Lines {
   const size = elementBytes(module.operands[operand].format as DenseFormat);
   const { depth } = staged;
   const whole = depth - (depth % 8);
@@ -41,42 +44,59 @@ function floatDots(module: WasmModule, operand: number, staged: StagedInput, row
   ];
   return [
     range(4).map((lane) => [
-      set(`weights${lane}`, module.address(operand, mul(get(`weight_row${lane}`), depth * size))),
+      set(`weights${lane}`, module.address(operand, mul(weightRowOf({ tap, lane }), depth * size))),
       range(rows).map((row) => set(`vpart${lane}_${row}`, module.bits(0))),
     ]),
-    loop("at", 0, whole, 8, step(8)),
+    hoistConstants(loop("at", 0, whole, 8, step(8))),
     whole < depth && step(depth - whole),
   ];
 }
 
-/** The same, a weight row at a time, through globals. */
-function packedDots(
-  module: WasmModule,
-  operand: number,
-  format: PackedFormat,
-  staged: StagedInput,
-  rows: number,
-): Lines {
+/** Sets `vtap<tap>_<row>` for each packed tap. */
+function packedTaps(module: WasmModule, section: Section, staged: StagedInput, rows: number): Lines {
+  if (!section.taps.some(({ operand }) => isPacked(module.operands[operand].format))) return undefined;
+  const { bands, sources } = planBands(section, module.operands);
   const xs = range(rows).map((row) => `x${row}`);
-  const result = (row: number): string => module.variable(`vresult${row}`);
-  const name = module.func(`dot${operand}_${rows}`, ["weight_row", ...xs], undefined, () => [
-    packedDot(module, operand, format, staged, rows),
-    range(rows).map((row) => `(global.set ${result(row)} ${get(`vsum${row}`)})`),
-  ]);
-  return range(4).map((lane) => [
-    call(name, get(`weight_row${lane}`), ...xs.map(get)),
-    range(rows).map((row) => set(`vpart${lane}_${row}`, `(global.get ${result(row)})`)),
-  ]);
+  const products = bands.map((place, band) => {
+    const { operand } = section.taps[place.tap];
+    const format = module.operands[operand].format as PackedFormat;
+    const name = module.func(`dot${operand}_${rows}`, ["band", ...xs], undefined, () =>
+      hoistConstants(packedDot(module, operand, format, staged, rows)),
+    );
+    return [
+      call(name, op("i32.div_u", weightRowOf(place), BAND_ROWS), ...xs.map(get)),
+      range(rows).map((row) => set(`vband${band}_${row}`, `(global.get ${dotResult(module, row)})`)),
+    ];
+  });
+  const gathered = (lanes: BandPlan["sources"][number], tap: number, row: number): string => {
+    const vector = (band: number): string => get(`vband${band}_${row}`);
+    const [first, last] = [lanes[0].band, lanes[3].band];
+    if (lanes.every((source) => source.row !== undefined && (source.band === first || source.band === last))) {
+      return shuffle(
+        vector(first),
+        vector(last),
+        lanes.map((source) => (source.row as number) + (source.band === first ? 0 : 4)),
+      );
+    }
+    return vectorOf(lanes.map(({ band }, lane) => laneOfRow(vector(band), weightRowOf({ tap, lane }))));
+  };
+  return [
+    products,
+    sources.map(
+      (lanes, tap) => lanes.length > 0 && range(rows).map((row) => set(`vtap${tap}_${row}`, gathered(lanes, tap, row))),
+    ),
+  ];
 }
 
 /** Declares the function that does one section's units. */
 function writeSection(
   module: WasmModule,
-  { columns, taps, body }: Section,
+  section: Section,
   index: number,
   staged: StagedInput,
   mostRows: number,
 ): string {
+  const { columns, taps, body } = section;
   const formats = taps.map(({ operand }) => module.operands[operand].format);
   const tile = range(formats.every(isPacked) ? mostRows : Math.min(mostRows, FLOAT_TILE_ROWS));
   const epilogue = (wide: boolean): string =>
@@ -87,27 +107,26 @@ function writeSection(
       () => new BodyWriter(module, body.code, wide).run(body),
     );
 
-  const dots = taps.map(({ operand, weightRow }, tap) => {
-    const format = formats[tap];
-    const locate = new BodyWriter(module, body.code, false);
-    return [
-      range(4).map((lane) => [
-        set("column", min(add(get("four"), lane), columns - 1)),
-        locate.evaluate([weightRow]),
-        set(`weight_row${lane}`, locate.lane(weightRow, 0)),
-      ]),
-      isPacked(format)
-        ? packedDots(module, operand, format, staged, tile.length)
-        : floatDots(module, operand, staged, tile.length),
-      tile.map((row) =>
-        combineFour(
-          `vtap${tap}_${row}`,
-          "f32x4.add",
-          range(4).map((lane) => get(`vpart${lane}_${row}`)),
+  const locate = new BodyWriter(module, body.code, false);
+  const weightRows = range(4).map((lane) => [
+    set("column", min(add(get("four"), lane), columns - 1)),
+    locate.evaluate(taps.map(({ weightRow }) => weightRow)),
+    taps.map(({ weightRow }, tap) => set(`weight_row${tap}_${lane}`, locate.lane(weightRow, 0))),
+  ]);
+  const floatTaps = taps.map(
+    ({ operand }, tap) =>
+      !isPacked(formats[tap]) && [
+        floatDots(module, operand, tap, staged, tile.length),
+        tile.map((row) =>
+          combineFour(
+            `vtap${tap}_${row}`,
+            "f32x4.add",
+            range(4).map((lane) => get(`vpart${lane}_${row}`)),
+          ),
         ),
-      ),
-    ];
-  });
+      ],
+  );
+  const dots = [weightRows, floatTaps, packedTaps(module, section, staged, tile.length)];
   const finish = tile.map((row) => {
     const at = add(get("first_row"), row);
     const sums = taps.map((_, tap) => get(`vtap${tap}_${row}`));

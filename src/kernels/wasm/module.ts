@@ -38,6 +38,7 @@ export const OVERREAD_BYTES = 256;
 
 const ACCESSES = {
   "v128.load": "(param $at i32) (result v128)",
+  "v128.load32_splat": "(param $at i32) (result v128)",
   "i32.load": "(param $at i32) (result i32)",
   "i32.load8_s": "(param $at i32) (result i32)",
   "v128.store": "(param $at i32) (param $value v128)",
@@ -65,6 +66,14 @@ export const mul = (left: Term, right: Term): string => (right === 1 ? term(left
 export const min = (left: Term, right: Term): string => op("select", left, right, op("i32.lt_s", left, right));
 export const max = (left: Term, right: Term): string => op("select", left, right, op("i32.gt_s", left, right));
 export const lane = (vector: string, index: number): string => `(i32x4.extract_lane ${index} ${vector})`;
+
+/** The same code, with its vector constants read once at the start. V8 does not move loads out of a loop. */
+export function hoistConstants(lines: Lines): Lines {
+  const constant = /\(global\.get \$(v0x\w+)\)/g;
+  const text = flattenLines(lines).join("\n");
+  const names = new Set([...text.matchAll(constant)].map(([, name]) => name));
+  return [[...names].map((name) => set(name, `(global.get $${name})`)), text.replace(constant, (_, name) => get(name))];
+}
 
 /** `for (counter = from; counter < to; counter += step)` */
 export function loop(counter: string, from: Term, to: Term, step: Term, body: Lines): Lines {

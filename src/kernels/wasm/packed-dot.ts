@@ -1,49 +1,21 @@
-import { type PackedFormat, type Plane, packedLayout } from "../../graph/format.js";
-import { PlanrunError } from "../../host/errors.js";
+import { BLOCK_CODES, type PackedFormat, type Plane, packedLayout } from "../../graph/format.js";
+import { invariant, PlanrunError } from "../../host/errors.js";
 import { type Lines, range } from "../code.js";
-import { BUNDLE, BUNDLE_VALUES } from "../staging.js";
-import { gatherScales } from "./decode.js";
+import { BUNDLE } from "../staging.js";
+import { loadScales } from "./decode.js";
 import { add, get, loop, mul, op, set, type WasmModule } from "./module.js";
 import type { StagedInput } from "./stage.js";
-import { shuffle, transpose } from "./vector.js";
 
 /**
- * Integer dot products of one packed weight row with several staged rows.
+ * Integer dot products of a band of four packed weight rows with several staged rows.
  *
- * Four blocks are taken at once and transposed, so that each 32-bit lane works on one block. Then no sum ever crosses
- * lanes, and the four scales are one vector. The codes are unpacked once for all the staged rows. A row that is not
- * whole bundles reads on into the next one, which the staged row's zeros cancel.
+ * The band is stored interleaved, so each 32-bit lane of a load is one weight row's, and the staged values are
+ * broadcast. Nothing is ever shuffled and no sum crosses lanes. A block's codes are unpacked once for all staged rows.
  */
 
 /** Whether relaxed SIMD's 8-bit dot can take these codes: it wants 7 bits at most, and is no gain at 7. */
 export function suitsNarrowDot({ bits, codeTable }: PackedFormat): boolean {
   return bits <= 6 && !codeTable;
-}
-
-/** Sets `vword<width>_<i>` to word i of each of four blocks. */
-function loadPlane(module: WasmModule, operand: number, { width }: Plane): Lines {
-  const name = `vword${width}_`;
-  const raw = (index: number): string => get(`vraw${index}`);
-  const loads = range(width).map((index) =>
-    set(`vraw${index}`, module.access("v128.load", operand, get(`plane${width}`), 16 * index)),
-  );
-  if (width === 1) return [loads, set(`${name}0`, raw(0))];
-  if (width === 2)
-    return [
-      loads,
-      range(2).map((word) => set(`${name}${word}`, shuffle(raw(0), raw(1), [word, word + 2, word + 4, word + 6]))),
-    ];
-  const perBlock = width / 4;
-  return [
-    loads,
-    range(perBlock).map((part) => [
-      transpose(
-        "vcolumn",
-        range(4).map((block) => raw(block * perBlock + part)),
-      ),
-      range(4).map((word) => set(`${name}${4 * part + word}`, get(`vcolumn${word}`))),
-    ]),
-  ];
 }
 
 function tableVector(module: WasmModule, table: readonly number[]): string {
@@ -84,7 +56,7 @@ function sumTree(instruction: string, terms: readonly string[]): string {
     : op(instruction, sumTree(instruction, terms.slice(0, half)), sumTree(instruction, terms.slice(half)));
 }
 
-/** The exact sums of code * value over some of a bundle's vectors, a block to a lane. */
+/** The exact sums of code * value over some of a block's vectors, a weight row to a lane. */
 function integerDot(
   format: PackedFormat,
   narrow: boolean,
@@ -103,9 +75,12 @@ function integerDot(
   );
 }
 
-/**
- * Sets `vsum<row>` to four partial sums of `weight_row` with the staged row at the address `x<row>`.
- */
+/** The global in which `packedDot` leaves a staged row's four results. */
+export function dotResult(module: WasmModule, row: number): string {
+  return module.variable(`vresult${row}`);
+}
+
+/** Multiplies the weight rows of `band` with the staged rows at the addresses `x0`, `x1` and so on. */
 export function packedDot(
   module: WasmModule,
   operand: number,
@@ -113,40 +88,23 @@ export function packedDot(
   staged: StagedInput,
   rows: number,
 ): Lines {
+  invariant(format.interleaved, "the cpu backend was given packed weights that are not interleaved");
   const { columns } = module.operands[operand];
-  const { planes, scales } = packedLayout(format, module.operands[operand].rows, columns);
+  const { planes } = packedLayout(format, module.operands[operand].rows, columns);
   const { narrow } = staged;
   const spans = range(Math.min(format.groupSize, format.subGroupSize ?? 32) === 16 ? 2 : 1);
   const perSpan = (narrow ? 8 : 16) / spans.length;
   const hasBias = format.bias || Boolean(format.zeroPoint);
 
-  // For the commonest groups, the four blocks' scales come in one load.
-  const adjacent = module.access("v128.load", operand, get("scales"));
-  const pairs = format.bias ? adjacent : op("i32x4.extend_low_i16x8_u", adjacent);
-  const words = { 32: pairs, 64: shuffle(pairs, pairs, [0, 0, 1, 1]), 128: shuffle(pairs, pairs, [0, 0, 0, 0]) }[
-    format.groupSize
-  ];
-  const loadScales = spans.map((span) => [
-    gatherScales(
-      module,
-      operand,
-      format,
-      range(4).map((block) => add(get("index"), 32 * block + 16 * span)),
-      words,
-    ),
-    set(`vscale${span}`, get("vscale")),
-    set(`vbias${span}`, get("vbias")),
-  ]);
-
-  // With several rows the sums live in globals. Each store then pins one row's arithmetic in place; V8 would otherwise
-  // do all the loads first, and spill them.
-  const sumName = (row: number): string => module.variable(`vrunning${row}`);
-  const getSum = (row: number): string => (rows === 1 ? get("vsum0") : `(global.get ${sumName(row)})`);
+  // With several rows the sums stay in their globals. Each store then pins one row's arithmetic in place; V8 would
+  // otherwise do all the loads first, and spill them.
+  const getSum = (row: number): string => (rows === 1 ? get("vsum") : `(global.get ${dotResult(module, row)})`);
   const setSum = (row: number, value: string): string =>
-    rows === 1 ? set("vsum0", value) : `(global.set ${sumName(row)} ${value})`;
+    rows === 1 ? set("vsum", value) : `(global.set ${dotResult(module, row)} ${value})`;
   const products = range(rows).map((row) => {
+    // The offset is added by hand: V8 does not fold it into a broadcast, and would keep a base for each in a register.
     const load = (offset: number): string =>
-      module.access("v128.load", staged.operand, get("at"), staged.floatBytes + offset);
+      module.access("v128.load32_splat", staged.operand, add(get("at"), staged.floatBytes + offset));
     return [
       set("at", add(get(`x${row}`), get("offset"))),
       spans.map((span) => {
@@ -175,25 +133,33 @@ export function packedDot(
     ];
   });
 
-  const pointers = [
-    ...planes.map(({ width, offset, rowBytes }) => ({ name: `plane${width}`, offset, rowBytes, step: 16 * width })),
-    { name: "scales", ...scales, step: (BUNDLE_VALUES * scales.rowBytes) / columns },
-  ];
+  const column = get("column");
   return [
-    planes.map(({ width, shift }) => set(`vmask${width}`, module.bits(((2 ** width - 1) << shift) * 0x01010101))),
-    pointers.map(({ name, offset, rowBytes }) =>
-      set(name, module.address(operand, add(mul(get("weight_row"), rowBytes), offset))),
-    ),
-    set("index", mul(get("weight_row"), columns)),
-    range(rows).map((row) => setSum(row, module.bits(0))),
-    loop("offset", 0, staged.bundles * staged.bundleBytes, staged.bundleBytes, [
-      planes.map((plane) => loadPlane(module, operand, plane)),
-      unpackCodes(module, format, planes, narrow),
-      loadScales,
-      products,
-      pointers.map(({ name, step }) => set(name, add(get(name), step))),
-      set("index", add(get("index"), BUNDLE_VALUES)),
+    planes.map(({ width, shift, offset, rowBytes }) => [
+      set(`vmask${width}`, module.bits(((2 ** width - 1) << shift) * 0x01010101)),
+      set(`plane${width}`, module.address(operand, add(mul(get("band"), 4 * rowBytes), offset))),
     ]),
-    rows > 1 && range(rows).map((row) => set(`vsum${row}`, getSum(row))),
+    range(rows).map((row) => setSum(row, module.bits(0))),
+    loop("column", 0, columns, BLOCK_CODES, [
+      planes.map(({ width }) => [
+        range(width).map((word) =>
+          set(`vword${width}_${word}`, module.access("v128.load", operand, get(`plane${width}`), 16 * word)),
+        ),
+        set(`plane${width}`, add(get(`plane${width}`), 16 * width)),
+      ]),
+      unpackCodes(module, format, planes, narrow),
+      spans.map((span) => [
+        loadScales(module, operand, format, add(column, 16 * span)),
+        set(`vscale${span}`, get("vscale")),
+        set(`vbias${span}`, get("vbias")),
+      ]),
+      // This block's lane of its bundle.
+      set(
+        "offset",
+        add(mul(op("i32.shr_u", column, 7), staged.bundleBytes), op("i32.and", op("i32.shr_u", column, 3), 12)),
+      ),
+      products,
+    ]),
+    rows === 1 && `(global.set ${dotResult(module, 0)} ${getSum(0)})`,
   ];
 }

@@ -11,26 +11,6 @@ export function shuffle(a: string, b: string, lanes: readonly number[], width = 
 
 export const splatLane = (vector: string, lane: number): string => shuffle(vector, vector, [lane, lane, lane, lane]);
 
-/** Sets the locals `name0` to `name3` to the columns of four vectors, which must be cheap to evaluate twice. */
-export function transpose(name: string, [a, b, c, d]: readonly string[]): Lines {
-  const pairs = [
-    shuffle(a, b, [0, 4, 1, 5]),
-    shuffle(c, d, [0, 4, 1, 5]),
-    shuffle(a, b, [2, 6, 3, 7]),
-    shuffle(c, d, [2, 6, 3, 7]),
-  ];
-  const half = (index: number): string => get(`${name}_t${index}`);
-  return [
-    pairs.map((pair, index) => set(`${name}_t${index}`, pair)),
-    range(4).map((column) =>
-      set(
-        `${name}${column}`,
-        shuffle(half(column & 2), half((column & 2) + 1), column & 1 ? [2, 3, 6, 7] : [0, 1, 4, 5]),
-      ),
-    ),
-  ];
-}
-
 /** Sets the local `name` to a vector whose lane i combines the lanes of vector i. */
 export function combineFour(name: string, instruction: string, [a, b, c, d]: readonly string[]): Lines {
   const fold = (x: string, y: string): string =>
