@@ -8,7 +8,7 @@ import { fileURLToPath } from "node:url";
 import { median } from "../dist/engine/measure.js";
 import { driversFolder } from "../dist/node/vulkan.js";
 
-const [ROUNDS, PROMPT_TOKENS, NEW_TOKENS] = [5, "128", "32"];
+const [ROUNDS, PROMPT_TOKENS, NEW_TOKENS] = [9, "128", "32"];
 const here = (path) => fileURLToPath(new URL(path, import.meta.url));
 const gguf = here("models/135m/model-Q4_0.gguf");
 
