@@ -3,7 +3,9 @@
 import { existsSync, readFileSync } from "node:fs";
 import { fileURLToPath } from "node:url";
 import { zodToJsonSchema } from "zod-to-json-schema";
+import { recordSchema } from "../dist/engine/record/schema.js";
 import { profileSchema } from "../dist/host/profile.js";
+import { lockSchema } from "../dist/models/lock.js";
 import { writeAtomically } from "../dist/node/files.js";
 import { CODES } from "../dist/plan/codes.js";
 import { planSchema } from "../dist/plan/schema.js";
@@ -56,6 +58,8 @@ function keyRows(schema, prefix, seen) {
 const files = {
   "schemas/plan.schema.json": json(planJsonSchema()),
   "schemas/profile.schema.json": json({ title: "planrun profile", ...jsonSchemaOf(profileSchema) }),
+  "schemas/lock.schema.json": json({ title: "planrun lock", ...jsonSchemaOf(lockSchema) }),
+  "schemas/record.schema.json": json({ title: "planrun run record", ...jsonSchemaOf(recordSchema) }),
   "docs/plan-keys.md": `${NOTICE}
 # Plan keys
 

@@ -31,7 +31,7 @@ describe.each(DEVICES)("a session on $backend", (device) => {
 
     expect(stats.device_peak_bytes).toBe(regionBytes(planExecution(validated)));
     expect(stats.dispatches_per_token).toBeLessThanOrEqual(8 * 2 + 6);
-    expect([after.submits - before.submits, after.bytesRead - before.bytesRead]).toEqual([11, 44]);
+    expect([after.submits - before.submits, after.bytesRead - before.bytesRead]).toEqual([11, 11 * 12]);
     expect(after.dispatches - before.dispatches).toBe(11 * stats.dispatches_per_token);
     expect([after.allocations, after.compiles]).toEqual([loaded.allocations, loaded.compiles]);
     expect(session.counters).toMatchObject({ liveBuffers: 0, liveBytes: 0 });

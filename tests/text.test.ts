@@ -3,7 +3,7 @@ import { describe, expect, it } from "vitest";
 import { TextStream } from "../src/engine/generation/text-stream.js";
 import { ChatFormat } from "../src/models/chat.js";
 import { readTokenizer } from "../src/models/tokenizer.js";
-import { folderFiles } from "../src/node/model-files.js";
+import { folderFiles } from "../src/node/folder-files.js";
 import { EXPECTED, editedModel, modelPath } from "./support/models.js";
 
 function streamed(tokenizer, tokens, stops = [], before = []) {

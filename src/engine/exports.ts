@@ -30,4 +30,5 @@ export type { Tensors } from "./graphs/signature.js";
 export type { LoadOptions } from "./load.js";
 export type { Measurement } from "./measure.js";
 export type { OpenOptions } from "./placement.js";
+export type { RunRecord } from "./record/schema.js";
 export type { Session } from "./session.js";

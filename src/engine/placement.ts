@@ -1,30 +1,19 @@
 import type { PlanrunError } from "../host/errors.js";
-import type { Host, TransferOptions } from "../host/host.js";
-import { type DeviceProfile, type DeviceSpec, deviceName } from "../host/profile.js";
+import type { Host } from "../host/host.js";
+import { deviceName } from "../host/profile.js";
 import type { Model } from "../models/model.js";
 import { PlanError } from "../plan/diagnostic.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { contextTokensOf } from "../planner/plan-model.js";
-import type { Program } from "../planner/program.js";
 import { type Candidate, candidates, chooseDevice, reasonOf } from "../validate/chain.js";
-import { localMachine } from "../validate/stages.js";
-import { Device } from "./device.js";
-import { Executor } from "./executor.js";
+import { localMachine, type ModelOptions } from "../validate/stages.js";
 import { DeviceFallbackError, type Fallback, isDeviceFault } from "./fallback.js";
-import { Sequence } from "./generation/sequence.js";
 import { compareTrials, type Trial, timeTrial } from "./measure.js";
-import { WeightStore } from "./weight-store.js";
+import { loadSeat, type Seat } from "./seat.js";
 
-export interface OpenOptions extends TransferOptions {
+export interface OpenOptions extends ModelOptions {
   /** Called for each device of the plan's chain that is passed over at load, or left in mid-generation. */
   readonly onFallback?: (fallback: Fallback) => void;
-}
-
-/** A model on one device. */
-export interface Seat {
-  readonly spec: DeviceSpec;
-  readonly device: Device;
-  readonly sequence: Sequence;
 }
 
 const GREEDY = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, seed: 0 };
@@ -110,26 +99,11 @@ export class Placement {
     throw this.#exhausted;
   }
 
-  async #load({ spec, profile, program }: Candidate, signal: AbortSignal | undefined): Promise<Seat> {
-    const [host, model] = [this.#host, this.#model];
-    const options = { ...this.#options, signal };
-    const device = await Device.open(host, profile as DeviceProfile, {
-      features: this.#plan.requiredDeviceCapabilities.features,
-      onNotice: options.onNotice,
+  #load(candidate: Candidate, signal: AbortSignal | undefined): Promise<Seat> {
+    return loadSeat(this.#host, this.#model, candidate, this.#plan.requiredDeviceCapabilities.features, {
+      ...this.#options,
+      signal,
     });
-    try {
-      const store = await WeightStore.allocate(host, device, program as Program);
-      const executor = await Executor.create(device, program as Program, store);
-      await model.files.fetch(
-        model.weightFiles.map(({ name }) => name),
-        options,
-      );
-      await store.load(model.params, options);
-      return { spec, device, sequence: new Sequence(executor, 0) };
-    } catch (error) {
-      await device.dispose();
-      throw error;
-    }
   }
 
   /** The chain, with the devices that were placed by estimate put in order of measured decode speed. */

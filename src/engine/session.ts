@@ -15,6 +15,7 @@ import { type Reply, startReply } from "./generation/reply.js";
 import type { GenerateOptions } from "./generation/settings.js";
 import { type OpenOptions, Placement } from "./placement.js";
 import { Queue } from "./queue.js";
+import { createRecorder, type Recorder } from "./record/recorder.js";
 
 /** A loaded model. Calls run one at a time, in the order that they were made. */
 export interface Session {
@@ -42,10 +43,12 @@ const CAPABILITIES: SessionCapabilities = {
 export class ModelSession implements Session {
   readonly prompter: Prompter;
   readonly #placement: Placement;
+  readonly #recorder: Recorder | undefined;
   readonly #queue = new Queue();
   #disposal: Promise<void> | undefined;
 
-  constructor(prompter: Prompter, placement: Placement) {
+  constructor(prompter: Prompter, placement: Placement, recorder: Recorder | undefined) {
+    this.#recorder = recorder;
     this.prompter = prompter;
     this.#placement = placement;
   }
@@ -92,12 +95,17 @@ export class ModelSession implements Session {
     return startReply(async (sink) => {
       checkpoint();
       const job = { ...this.prompter.prepare(request, options), checkpoint };
-      return this.#queue.add(() => generate(this.#placement, job, sink));
+      // The caller may change its messages while the reply runs.
+      const asked = "messages" in request ? { messages: request.messages.map((message) => ({ ...message })) } : request;
+      const [result, trace] = await this.#queue.add(() => generate(this.#placement, job, sink));
+      return this.#recorder ? { ...result, record: this.#recorder(asked, job, result, trace) } : result;
     }, options.signal);
   }
 }
 
 export interface SessionOptions extends OpenOptions {
+  /** Spares hashing the model, for a caller that will keep no record. */
+  readonly unrecorded?: boolean;
   /** Sees the text side before any weight is read, so that a caller can have a bad request refused early. */
   readonly beforeLoad?: (prompter: Prompter) => void;
 }
@@ -117,5 +125,15 @@ export async function openModelSession(
   if (missing.length > 0) throw new PlanError(missing);
   const prompter = await Prompter.create(host, plan, model);
   options.beforeLoad?.(prompter);
-  return new ModelSession(prompter, await Placement.open(host, plan, model, options));
+  const placement = await Placement.open(host, plan, model, options);
+  try {
+    return new ModelSession(
+      prompter,
+      placement,
+      options.unrecorded ? undefined : await createRecorder(host, plan, model),
+    );
+  } catch (error) {
+    await placement.dispose();
+    throw error;
+  }
 }

@@ -2,6 +2,10 @@
 const REFUSAL_CODES = [
   "plan_invalid",
   "profile_invalid",
+  "lock_invalid",
+  "lock_mismatch",
+  "record_invalid",
+  "version_too_new",
   "file_unreadable",
   "file_unwritable",
   "model_not_found",

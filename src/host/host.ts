@@ -5,6 +5,8 @@ export interface ByteSource {
   /** The file's name within its model, for messages. */
   readonly name: string;
   readonly size: number;
+  /** If present, reading no more than this much of its start is free, and reading more is not. */
+  readonly headBytes?: number;
   /** Fills `target` from `offset`, or rejects: it never returns fewer bytes. */
   read(offset: number, target: Uint8Array): Promise<void>;
 }
@@ -24,10 +26,23 @@ export interface TransferOptions {
   readonly onNotice?: (message: string) => void;
 }
 
+export interface FileDigest {
+  readonly size: number;
+  readonly sha256: string;
+}
+
 /** The files of one checkpoint, wherever they are. */
 export interface ModelFiles {
   /** The folder or hub id, for messages. */
   readonly label: string;
+  /** How to find these very files again: with the hub's commit, the folder of a pulled copy, and no secret. */
+  readonly origin: { readonly source: string; readonly revision?: string; readonly directory?: string };
+  /** Whether files that are not on this machine may yet be fetched. */
+  readonly isRemote: boolean;
+  /** Where a file is, or would be, on this machine. */
+  pathOf(name: string): string;
+  /** Of a file that is on this machine. With `fresh`, from its bytes, and never a digest kept from before. */
+  digest(name: string, fresh?: boolean): Promise<FileDigest | undefined>;
   /** The weights file, if the user named one. */
   readonly chosenFile?: string;
   list(): Promise<string[]>;
@@ -42,7 +57,7 @@ export interface ModelFiles {
 }
 
 export interface ModelReference {
-  /** A folder, a file, or a hub id with an optional `@revision`. */
+  /** A folder, a file, a URL, or a hub id with an optional `@revision`. */
   readonly source: string;
   readonly revision?: string;
   readonly file?: string;
@@ -90,11 +105,18 @@ export interface CpuHost {
 
 /** All that the core asks of its surroundings. */
 export interface Host {
+  /** planrun's own. */
+  readonly version: string;
   readonly memoryBytes: number;
   readonly cpu: CpuHost;
   environment(name: string): string | undefined;
   readonly disk: Disk;
-  openModel(reference: ModelReference, base: string | undefined, options: TransferOptions): Promise<ModelFiles>;
+  /** With `pinned`, the caller checks the files itself, so a cached copy need not be compared with its server. */
+  openModel(
+    reference: ModelReference,
+    base: string | undefined,
+    options: TransferOptions & { pinned?: boolean },
+  ): Promise<ModelFiles>;
   gpus(): Promise<GpuInventory>;
   /** Awaits work on a GPU without spinning a core, and without starving the event loop. */
   awaitGpu<T>(work: Promise<T>): Promise<T>;

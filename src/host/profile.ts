@@ -48,7 +48,7 @@ export const MAX_THREADS = 256;
 
 const flag = z.boolean().optional();
 
-const deviceProfile = z
+export const deviceProfileSchema = z
   .object({
     backend: z.string().min(1),
     device: z.string().min(1),
@@ -78,13 +78,13 @@ export const profileSchema = z
     host_memory_bytes: byteSize.describe(
       "The memory of the machine, which the cpu backend and software adapters also use.",
     ),
-    devices: z.array(deviceProfile).describe("Its devices."),
+    devices: z.array(deviceProfileSchema).describe("Its devices."),
   })
   .strict()
   .describe("A machine that plans are validated against.");
 
 export type Profile = z.output<typeof profileSchema>;
-export type DeviceProfile = z.output<typeof deviceProfile>;
+export type DeviceProfile = z.output<typeof deviceProfileSchema>;
 export type Geometries = z.output<typeof geometries>;
 export type PhaseGeometry = z.output<typeof phaseGeometry>;
 export type LinearGeometry = z.output<typeof linearGeometry>;

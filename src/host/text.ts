@@ -86,3 +86,12 @@ export function suggest(given: unknown, allowed: readonly (string | number)[]): 
   const near = nearest(given, allowed);
   return `${near === undefined ? "" : `did you mean ${quote(near)}? `}allowed: ${allowed.join(", ")}`;
 }
+
+export function isUrl(text: string): boolean {
+  return /^[a-z][a-z0-9+.-]+:\/\//i.test(text);
+}
+
+/** A URL without its user, password and query, any of which may be a secret. Other text is left as it is. */
+export function withoutSecrets(text: string): string {
+  return isUrl(text) ? text.replace(/\/\/[^/]*@/, "//").replace(/[?#].*$/s, "") : text;
+}

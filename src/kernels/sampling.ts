@@ -87,8 +87,21 @@ function bestToken(scores: Float32Array): number {
   return chosen;
 }
 
+export function logitsChecksum(logits: Float32Array): number {
+  const bits = new Int32Array(logits.buffer, logits.byteOffset, logits.length);
+  let sum = 0;
+  for (let token = 0; token < bits.length; token++)
+    sum = (sum + Math.imul(bits[token] ^ (bits[token] >>> 15), Math.imul(token, MIX_MULTIPLIERS[1]) | 1)) | 0;
+  return sum;
+}
+
 /** The `sample` op for one row, in plain code. `scratch` is as long as the logits. */
-export function chooseToken(logits: Float32Array, seen: Int32Array, draw: Draw, scratch: Float32Array): number {
+export function chooseToken(
+  logits: Float32Array,
+  seen: Int32Array,
+  draw: Draw,
+  scratch: Float32Array,
+): { token: number; best: number } {
   const { temperature, repetitionPenalty } = draw;
   let chosen = bestToken(logits);
   let scores = logits;
@@ -99,9 +112,9 @@ export function chooseToken(logits: Float32Array, seen: Int32Array, draw: Draw, 
       scores[token] = logits[token] > 0 ? logits[token] / repetitionPenalty : logits[token] * repetitionPenalty;
     chosen = bestToken(scores);
   }
-  if (temperature === 0 || chosen < 0) return chosen;
-
   const best = scores[chosen];
+  if (temperature === 0 || chosen < 0) return { token: chosen, best };
+
   const least = cutoff(scores, best, draw);
   const stream = mix(mix(mix(draw.seedLow + MIX_OFFSET) ^ draw.seedHigh) + draw.position);
   let winning = Number.NEGATIVE_INFINITY;
@@ -114,5 +127,5 @@ export function chooseToken(logits: Float32Array, seen: Int32Array, draw: Draw, 
     const noisy = scaled - Math.log(-Math.log1p(-((bits >>> 9) + 0.5) / 2 ** 23));
     if (noisy > winning) [winning, chosen] = [noisy, token];
   }
-  return chosen;
+  return { token: chosen, best };
 }

@@ -1,14 +1,22 @@
 import { z } from "zod/v3";
 import { PlanrunError } from "../host/errors.js";
-import type { ByteSource, ModelFiles } from "../host/host.js";
+import type { ModelFiles } from "../host/host.js";
 import { quote } from "../host/text.js";
 import { parseWith, readJson } from "./json.js";
 import { readSafetensorsHeader, type StoredTensor } from "./safetensors.js";
 
+export interface WeightFile {
+  readonly name: string;
+  readonly size: number;
+  readonly headerBytes: number;
+}
+
 export interface Checkpoint {
   readonly tensors: ReadonlyMap<string, StoredTensor>;
   /** The files that hold them. */
-  readonly sources: readonly ByteSource[];
+  readonly weightFiles: readonly WeightFile[];
+  /** The file that lists them, if they are shards. */
+  readonly indexName?: string;
 }
 
 const INDEX_SUFFIX = ".safetensors.index.json";
@@ -20,7 +28,7 @@ async function readShards(files: ModelFiles, indexName: string): Promise<Checkpo
   const homes = parseWith(indexSchema, index, indexName).weight_map;
   const folder = indexName.slice(0, indexName.lastIndexOf("/") + 1);
   const tensors = new Map<string, StoredTensor>();
-  const sources: ByteSource[] = [];
+  const weightFiles: WeightFile[] = [];
   for (const shard of new Set(Object.values(homes))) {
     const source = await files.open(folder + shard);
     if (!source)
@@ -28,17 +36,19 @@ async function readShards(files: ModelFiles, indexName: string): Promise<Checkpo
         "model_corrupt",
         `${files.label} lacks the shard ${quote(shard)}, which ${indexName} lists`,
       );
-    sources.push(source);
-    for (const [name, tensor] of await readSafetensorsHeader(source))
-      if (homes[name] === shard) tensors.set(name, tensor);
+    const header = await readSafetensorsHeader(source);
+    weightFiles.push({ name: source.name, size: source.size, headerBytes: header.headerBytes });
+    for (const [name, tensor] of header.tensors) if (homes[name] === shard) tensors.set(name, tensor);
   }
-  return { tensors, sources };
+  return { tensors, weightFiles, indexName };
 }
 
 async function readNamed(files: ModelFiles, name: string): Promise<Checkpoint | undefined> {
   if (name.endsWith(INDEX_SUFFIX)) return readShards(files, name);
   const source = await files.open(name);
-  return source && { tensors: await readSafetensorsHeader(source), sources: [source] };
+  if (!source) return undefined;
+  const { tensors, headerBytes } = await readSafetensorsHeader(source);
+  return { tensors, weightFiles: [{ name, size: source.size, headerBytes }] };
 }
 
 function isSafetensors(name: string): boolean {

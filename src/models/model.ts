@@ -4,7 +4,7 @@ import type { LazyParam } from "../graph/param.js";
 import { PlanrunError } from "../host/errors.js";
 import type { Host, ModelFiles, ModelReference, TransferOptions } from "../host/host.js";
 import { type GenerationSettings, generationSchema } from "../plan/schema.js";
-import { demandSafetensors, readCheckpoint } from "./checkpoint.js";
+import { demandSafetensors, readCheckpoint, type WeightFile } from "./checkpoint.js";
 import { familyOf } from "./families/index.js";
 import { type Json, parseWith, readJson } from "./json.js";
 import { TOKENIZER_FILES } from "./tokenizer.js";
@@ -22,7 +22,8 @@ export interface Model {
   readonly files: ModelFiles;
   readonly graph: HirModule;
   readonly params: ReadonlyMap<string, LazyParam>;
-  readonly weightFiles: readonly { readonly name: string; readonly size: number }[];
+  readonly weightFiles: readonly WeightFile[];
+  readonly indexName?: string;
   readonly defaults: ModelDefaults;
 }
 
@@ -52,21 +53,39 @@ function readDefaults(config: Json, generation: Json): ModelDefaults {
   };
 }
 
+export function referenceOf(model: string | ModelReference): ModelReference {
+  return typeof model === "string" ? { source: model } : model;
+}
+
 export async function readModel(
   host: Host,
-  reference: string | ModelReference,
+  model: string | ModelReference,
   base: string | undefined,
   options: TransferOptions,
 ): Promise<Model> {
-  const files = await host.openModel(typeof reference === "string" ? { source: reference } : reference, base, options);
+  return modelFrom(await host.openModel(referenceOf(model), base, options));
+}
+
+/** Every file that decides what a model does, whether or not it has it. */
+export function fileNamesOf({ weightFiles, indexName }: Model): string[] {
+  return [
+    "config.json",
+    "generation_config.json",
+    ...TOKENIZER_FILES,
+    ...(indexName ? [indexName] : []),
+    ...weightFiles.map(({ name }) => name),
+  ];
+}
+
+export async function modelFrom(files: ModelFiles): Promise<Model> {
   demandSafetensors(files);
   const config = await readJson(files, "config.json");
   if (!config) throw new PlanrunError("model_not_found", `${files.label} has no config.json`);
   const build = familyOf(config).configure(config);
   const defaults = readDefaults(config, (await readJson(files, "generation_config.json")) ?? {});
-  const { tensors, sources } = await readCheckpoint(files);
+  const { tensors, weightFiles, indexName } = await readCheckpoint(files);
   const weights = new WeightCatalog(tensors);
-  return { files, graph: build(weights), params: weights.params, weightFiles: sources, defaults };
+  return { files, graph: build(weights), params: weights.params, weightFiles, indexName, defaults };
 }
 
 /** What loading the model would still have to download. */

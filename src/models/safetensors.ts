@@ -32,10 +32,12 @@ function isCounts(value: unknown): value is number[] {
 }
 
 /** Reads a header: a little-endian u64 length, then that much JSON. The tensors' bytes follow it. */
-export async function readSafetensorsHeader(source: ByteSource): Promise<Map<string, StoredTensor>> {
+export async function readSafetensorsHeader(
+  source: ByteSource,
+): Promise<{ tensors: Map<string, StoredTensor>; headerBytes: number }> {
   const corrupt = (reason: string): PlanrunError =>
     new PlanrunError("model_corrupt", `${source.name} ${reason}`, { hint: "download or copy the file again" });
-  let head = new Uint8Array(Math.min(source.size, FIRST_READ_BYTES));
+  let head = new Uint8Array(Math.min(source.size, source.headBytes ?? FIRST_READ_BYTES));
   await source.read(0, head);
   refuseLfsPointer(source.name, head);
   if (head.length < 10) throw corrupt(`is cut short: it has only ${head.length} bytes`);
@@ -85,5 +87,5 @@ export async function readSafetensorsHeader(source: ByteSource): Promise<Map<str
     if (index > 0 && start < spans[index - 1].end)
       throw corrupt(`has overlapping tensors ${quote(spans[index - 1].name)} and ${quote(name)}`);
   }
-  return tensors;
+  return { tensors, headerBytes: dataStart };
 }

@@ -104,3 +104,8 @@ export async function saveFile(path: string, text: string): Promise<void> {
     throw new PlanrunError("file_unwritable", `${path} cannot be written: ${reasonOf(cause)}`, { cause });
   }
 }
+
+/** For what only saves later work, so that a cache may be read-only. */
+export function writeHint(path: string, text: string): Promise<void> {
+  return writeAtomically(path, text).catch(() => {});
+}

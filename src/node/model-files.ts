@@ -1,27 +1,9 @@
-import { readdir } from "node:fs/promises";
-import { basename, dirname, join, resolve } from "node:path";
+import { basename, dirname, resolve } from "node:path";
 import { PlanrunError } from "../host/errors.js";
 import type { ModelFiles, ModelReference, TransferOptions } from "../host/host.js";
-import { quote } from "../host/text.js";
-import { nodeDisk } from "./disk.js";
-import { containedName, openFileSource, statIfPresent } from "./files.js";
-
-/** For configs and tokenizers. The largest real ones are a quarter of this. */
-export const MAX_SMALL_FILE_BYTES = 128 * 2 ** 20;
-
-export function folderFiles(folder: string, chosenFile?: string): ModelFiles {
-  const pathOf = (name: string): string => join(folder, containedName(name));
-  return {
-    label: folder,
-    chosenFile,
-    list: async () => (await readdir(folder)).sort(),
-    read: async (name) =>
-      (await statIfPresent(pathOf(name))) ? nodeDisk.read(pathOf(name), MAX_SMALL_FILE_BYTES) : undefined,
-    open: async (name) => openFileSource(pathOf(name), name),
-    missingBytes: async () => 0,
-    fetch: async () => {},
-  };
-}
+import { isUrl, quote } from "../host/text.js";
+import { statIfPresent } from "./files.js";
+import { folderFiles } from "./folder-files.js";
 
 const HUB_ID = /^(\w[\w.-]*\/\w[\w.-]*)(?:@([^:]+))?(?::(.+))?$/;
 
@@ -29,13 +11,10 @@ const HUB_ID = /^(\w[\w.-]*\/\w[\w.-]*)(?:@([^:]+))?(?::(.+))?$/;
 export async function openModelFiles(
   { source, revision, file }: ModelReference,
   base: string | undefined,
-  options: TransferOptions,
+  options: TransferOptions & { pinned?: boolean },
 ): Promise<ModelFiles> {
-  if (/^[a-z][a-z0-9+.-]+:\/\//i.test(source)) {
-    throw new PlanrunError("model_unsupported", "a model cannot be loaded from a URL", {
-      hint: "name a folder, or a hub id as org/repo",
-    });
-  }
+  if (isUrl(source))
+    return (await import("./remote/url.js")).openUrl({ source, revision, file }, options.pinned ?? false, options);
   const path = resolve(base ?? "", source);
   const found = await statIfPresent(path);
   if (found) {
@@ -65,6 +44,6 @@ export async function openModelFiles(
       `the model names two revisions, ${quote(inlineRevision)} and ${quote(revision)}`,
     );
   }
-  const { openHubRepository } = await import("./hub/repository.js");
+  const { openHubRepository } = await import("./remote/hub.js");
   return openHubRepository(repository, revision ?? inlineRevision ?? "main", file, options);
 }

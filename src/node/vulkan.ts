@@ -1,13 +1,13 @@
 import { closeSync, existsSync, openSync, readdirSync } from "node:fs";
 import { delimiter, join } from "node:path";
-import { userCacheFolder } from "./hub/settings.js";
+import { planrunCacheFolder } from "./remote/settings.js";
 
 /** What Dawn needs arranged on Linux before it starts: a Vulkan loader, and the software drivers in planrun's cache. */
 
 type Koffi = Pick<typeof import("koffi"), "load">;
 
 export function driversFolder(): string {
-  return join(process.env.PLANRUN_CACHE || join(userCacheFolder(), "planrun"), "drivers");
+  return join(planrunCacheFolder(), "drivers");
 }
 
 const SWIFTSHADER_MANIFEST = "vk_swiftshader_icd.json";

@@ -1,10 +1,11 @@
-import { messageOf, PlanrunError } from "../host/errors.js";
+import type { z } from "zod/v3";
+import { type ErrorCode, messageOf, PlanrunError } from "../host/errors.js";
 import type { Disk } from "../host/host.js";
-import { type Profile, profileSchema } from "../host/profile.js";
+import { PROFILE_VERSION, type Profile, profileSchema } from "../host/profile.js";
 import { decodeText, parseJsonFile } from "../host/text.js";
 import { fault, PlanError } from "./diagnostic.js";
 import { ExecutionPlan, type ParseOptions } from "./execution-plan.js";
-import { findingsOf } from "./issues.js";
+import { findingsOf, valueAt } from "./issues.js";
 import { MAX_PLAN_BYTES, sourceWithoutText } from "./source.js";
 
 /** A plan file's text, and the options that parse it in its place. */
@@ -24,23 +25,58 @@ export function planFrom(disk: Disk, given: ExecutionPlan | string): ExecutionPl
   throw new PlanrunError("input_invalid", "a plan must be a file's path or an ExecutionPlan");
 }
 
-/** Checks a profile that came from outside. `label` names it in the error. */
-export function parseProfile(value: unknown, label: string): Profile {
-  const result = profileSchema.safeParse(value);
+function parseAs<Schema extends z.ZodTypeAny>(
+  value: unknown,
+  label: string,
+  schema: Schema,
+  code: ErrorCode,
+): z.output<Schema> {
+  const result = schema.safeParse(value);
   if (result.success) return result.data;
-  const faults = findingsOf(result.error, profileSchema, value)
+  const faults = findingsOf(result.error, schema, value)
     .slice(0, 10)
     .map(({ message, hint }) => (hint ? `${message} (${hint})` : message));
-  throw new PlanrunError("profile_invalid", `${label} is not a valid profile: ${faults.join("; ")}`);
+  throw new PlanrunError(code, `${label} is not a valid ${code.split("_")[0]}: ${faults.join("; ")}`);
 }
 
-export function readProfileFile(disk: Disk, file: string): Profile {
-  const bytes = disk.read(file, MAX_PLAN_BYTES);
+/** Reads one of planrun's own JSON files, whose version is under `versionKey`. */
+export function parseVersioned<Schema extends z.ZodTypeAny>(
+  bytes: Uint8Array,
+  label: string,
+  schema: Schema,
+  versionKey: string,
+  version: number,
+  code: ErrorCode,
+): z.output<Schema> {
   let value: unknown;
   try {
     value = parseJsonFile(bytes);
   } catch (error) {
-    throw new PlanrunError("profile_invalid", `${file} is not JSON: ${messageOf(error)}`);
+    throw new PlanrunError(code, `${label} is cut short, or is not JSON: ${messageOf(error)}`);
   }
-  return parseProfile(value, file);
+  const stated = valueAt(value, [versionKey]);
+  if (typeof stated === "number" && stated > version) {
+    throw new PlanrunError(
+      "version_too_new",
+      `${label} has ${versionKey} ${stated}, from a later planrun; this one reads version ${version}`,
+      { hint: "update planrun" },
+    );
+  }
+  return parseAs(value, label, schema, code);
+}
+
+/** Checks a profile that came from outside. `label` names it in the error. */
+export function parseProfile(value: unknown, label: string): Profile {
+  return parseAs(value, label, profileSchema, "profile_invalid");
+}
+
+export function readProfileFile(disk: Disk, file: string): Profile {
+  return parseVersioned(
+    disk.read(file, MAX_PLAN_BYTES),
+    file,
+    profileSchema,
+    "profile_version",
+    PROFILE_VERSION,
+    "profile_invalid",
+  );
 }

@@ -57,7 +57,7 @@ const device = strict({
 const model = z.union([
   name,
   strict({
-    source: name.describe("A folder, a file or a hub id."),
+    source: name.describe("A folder, a file, a URL or a hub id."),
     revision: optional(name, "A branch, tag or commit on the hub."),
     file: optional(name, "The weights file, where there are several."),
   }),
@@ -229,7 +229,7 @@ export const ownKeys = {
     name,
     "The path of a base plan. Maps merge; a list, a null, or a map whose mode changes replaces the base's.",
   ),
-  model: optional(model, "A folder, a file, or a hub id as org/repo[@revision]."),
+  model: optional(model, "A folder, a file, a URL, or a hub id as org/repo[@revision]."),
   fallback: defaulted(
     z.array(device),
     [],

@@ -2,19 +2,20 @@ import { Document, isScalar, Scalar, visit } from "yaml";
 import { type HirModule, weightsOf } from "../graph/blocks.js";
 import { matrixOf, storedBytes } from "../graph/format.js";
 import { PlanrunError } from "../host/errors.js";
-import type { Host, TransferOptions } from "../host/host.js";
+import type { Host } from "../host/host.js";
 import { type DeviceProfile, type DeviceSpec, deviceName, findDevice, usableBytes } from "../host/profile.js";
 import { formatBytes } from "../host/text.js";
-import { type Model, readModel } from "../models/model.js";
+import type { Model } from "../models/model.js";
+import { ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { type PlanData, type PlanDocument, planSchema, SCHEMA_VERSION } from "../plan/schema.js";
 import { estimateSeconds } from "../planner/cost.js";
 import { contextTokensOf, transformedFormat } from "../planner/plan-model.js";
 import { type Program, regionBytes } from "../planner/program.js";
 import { candidates, reasonOf } from "./chain.js";
 import { type Machine, thisMachine } from "./machine.js";
-import { givenProfile } from "./stages.js";
+import { givenProfile, type ModelOptions, resolveModel } from "./stages.js";
 
-export interface InitOptions extends TransferOptions {
+export interface InitOptions extends ModelOptions {
   readonly model: string;
   /** A profile's path. Default: this machine. */
   readonly profile?: string;
@@ -138,16 +139,14 @@ function yamlOf({ document, compromise, program }: Fit, fullContext: number, whe
 /** The text of a plan that fits, with its reasons as comments. It reads the model's headers only. */
 export async function initPlan(host: Host, options: InitOptions): Promise<string> {
   const { profile = "local", memory } = options;
-  const model = await readModel(host, options.model, undefined, options);
+  const blank = ExecutionPlan.fullyResident({ backend: "cpu", device: "cpu:0" });
+  const model = (await resolveModel(host, blank, options.model, options)) as Model;
   const machine =
     profile === "local" ? await thisMachine(host, [{ backend: "webgpu" }]) : { profile: givenProfile(host, profile) };
   // The plan may be saved anywhere, so a path in it must not depend on the working directory.
   const onDisk = host.disk.resolve(undefined, options.model);
   const source = host.disk.exists(onDisk) ? onDisk : options.model;
-  const fullContext = contextTokensOf(
-    planSchema.parse({ schema_version: SCHEMA_VERSION, device: { backend: "cpu", device: "cpu:0" } }),
-    model.graph,
-  );
+  const fullContext = contextTokensOf(internalsOf(blank).data, model.graph);
   const specOf = ({ backend, device }: DeviceProfile): DeviceSpec => ({ backend, device });
   const devices = machine.profile.devices
     .filter(({ backend }) => backend !== "reference")

@@ -21,7 +21,12 @@ export type ModelChoice = string | ModelReference | Model | true;
 /** A profile, its path, or "local" for this machine. */
 export type ProfileChoice = Profile | string;
 
-export interface StageOptions extends TransferOptions {
+export interface ModelOptions extends TransferOptions {
+  /** Take the model as the nearest planrun.lock above the plan pins it, and refuse any file that differs. */
+  readonly locked?: boolean;
+}
+
+export interface StageOptions extends ModelOptions {
   /** Default: the plan's `device_profile`; without one the device stage is left out. */
   readonly profile?: ProfileChoice;
   /** Without it the model stage is left out. */
@@ -60,14 +65,17 @@ export async function resolveModel(
   host: Host,
   plan: ExecutionPlan,
   choice: ModelChoice,
-  options: TransferOptions,
+  options: ModelOptions,
 ): Promise<Model | undefined> {
   if (typeof choice === "object" && "graph" in choice) return choice;
   const { data, base } = internalsOf(plan);
   const reference = choice === true ? data.model : choice;
   if (reference === undefined) return undefined;
-  const { readModel } = await import("../models/model.js");
-  return readModel(host, reference, choice === true ? base : undefined, options);
+  const { modelFrom, readModel, referenceOf } = await import("../models/model.js");
+  if (!options.locked) return readModel(host, reference, choice === true ? base : undefined, options);
+  const own = data.model === undefined ? undefined : { reference: referenceOf(data.model), base };
+  const override = choice === true ? undefined : { reference: referenceOf(choice), base: undefined };
+  return modelFrom(await (await import("../models/locked-files.js")).openLocked(host, base, own, override, options));
 }
 
 export const NO_MODEL = fault(

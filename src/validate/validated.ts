@@ -1,6 +1,6 @@
 import type { HirModule } from "../graph/blocks.js";
 import { PlanrunError } from "../host/errors.js";
-import type { Host, ModelReference, TransferOptions } from "../host/host.js";
+import type { Host, ModelReference } from "../host/host.js";
 import type { DeviceSpec, Profile } from "../host/profile.js";
 import type { Model } from "../models/model.js";
 import { type Diagnostic, isError, PlanError } from "../plan/diagnostic.js";
@@ -10,7 +10,7 @@ import type { Program } from "../planner/program.js";
 import { candidates, chooseDevice } from "./chain.js";
 import type { Machine } from "./machine.js";
 import { checkModel } from "./model.js";
-import { type Report, runStages, type Stage } from "./stages.js";
+import { type ModelOptions, type Report, runStages, type Stage } from "./stages.js";
 
 declare const validatedBrand: unique symbol;
 
@@ -28,7 +28,7 @@ export interface ValidatedPlan {
   readonly model: Model | undefined;
 }
 
-export interface ValidateOptions extends TransferOptions {
+export interface ValidateOptions extends ModelOptions {
   /** A profile, its path, or "local" for this machine. Default: the plan's `device_profile`, else this machine. */
   readonly profile?: Profile | string;
   /** Adds the model stage: a folder, file or hub id, a model already opened, or `true` for the plan's own. */
@@ -74,7 +74,11 @@ export async function validate(
   options: ValidateOptions,
 ): Promise<ValidatedPlan> {
   const plan = planFrom(host.disk, given);
-  const report = await runStages(host, plan, { ...options, profile: options.profile ?? defaultProfile(plan) });
+  const report = await runStages(host, plan, {
+    ...options,
+    profile: options.profile ?? defaultProfile(plan),
+    model: options.model ?? (options.locked || undefined),
+  });
   // A fault of the model or the hub keeps its own code, since the plan may be sound.
   if (report.modelError) throw report.modelError;
   return brand(plan, report);

@@ -7,8 +7,8 @@ import { seededRandom } from "../support/numbers.js";
 
 const GREEDY = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1 };
 
-/** One token for each of `draws`, all from the same logits and history. */
-async function sample(engine, logits, history, draws) {
+/** A token, a checksum and the best score for each of `draws`, all from the same logits and history. */
+async function choices(engine, logits, history, draws) {
   const rows = draws.length;
   const graph = new GraphBuilder();
   const inputs = [
@@ -37,6 +37,8 @@ async function sample(engine, logits, history, draws) {
   });
   return [...tokens.data];
 }
+
+const sample = async (...args) => (await choices(...args)).filter((_, index) => index % 3 === 0);
 
 describe("the reference sampler", () => {
   const { logits, history, distributions } = fixture.sampling;
@@ -86,6 +88,15 @@ describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine,
       const tokens = await sample(engine, logits, history, draws);
       expect(tokens).toEqual(await sample(REFERENCE_ENGINE, logits, history, draws));
       expect(new Set(tokens).size).toBeGreaterThan(8);
+    });
+
+    it("gives the reference's checksum and best score, and another checksum if one bit of one logit changes", async () => {
+      const logits = seededRandom(9).floats(vocabulary);
+      const actual = await choices(engine, logits, history, [{}]);
+      expect(actual).toEqual(await choices(REFERENCE_ENGINE, logits, history, [{}]));
+      expect(new Float32Array(Int32Array.from(actual).buffer)[2]).toBe(Math.max(...logits));
+      new Int32Array(logits.buffer)[333] ^= 1;
+      expect((await choices(engine, logits, history, [{}]))[1]).not.toBe(actual[1]);
     });
 
     it("takes the first of equal logits, and gives -1 for a NaN or an infinity", async () => {

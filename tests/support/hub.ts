@@ -5,7 +5,7 @@ import { join } from "node:path";
 
 export const COMMIT = "0123456789abcdef0123456789abcdef01234567";
 
-async function listen(handler) {
+export async function listen(handler) {
   const server = createServer(handler);
   await new Promise((ready) => server.listen(0, "127.0.0.1", ready));
   const close = () => new Promise((closed) => server.close(closed).closeAllConnections());

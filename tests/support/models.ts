@@ -74,3 +74,7 @@ export function scratchTree(files) {
   }
   return folder;
 }
+
+/** An edit that flips one bit, counted round the file. */
+export const flipBit = (bit) => (bytes) =>
+  bytes.with((bit >> 3) % bytes.length, bytes[(bit >> 3) % bytes.length] ^ (1 << (bit & 7)));

@@ -1,5 +1,7 @@
+import type { DeviceProfile } from "../../host/profile.js";
 import { stepsOf } from "../../planner/program.js";
-import type { Placement, Seat } from "../placement.js";
+import type { Placement } from "../placement.js";
+import type { Seat } from "../seat.js";
 import type { GenerationResult, ReplySink } from "./reply.js";
 import type { Choice } from "./sequence.js";
 import type { GenerateOptions, Settings } from "./settings.js";
@@ -15,6 +17,14 @@ export interface Job {
   readonly text: TextStream;
   /** Throws if the work should end. It is called before every step. */
   checkpoint(): void;
+}
+
+/** What a run record needs, beyond the result. */
+export interface Trace {
+  readonly choices: readonly Choice[];
+  readonly devices: readonly { readonly profile: DeviceProfile; readonly position: number }[];
+  readonly decodedSpans: readonly (readonly [number, number])[];
+  readonly timings: Readonly<Record<string, number>>;
 }
 
 /** The work of one phase that was finished. */
@@ -42,6 +52,9 @@ class Decoder {
   readonly tokens: number[] = [];
   readonly prefill = new Meter();
   readonly decode = new Meter();
+  readonly choices: Choice[] = [];
+  readonly devices: Trace["devices"][number][] = [];
+  decodedSpans: Trace["decodedSpans"] = [];
   cachedTokens = 0;
   readonly #placement: Placement;
   readonly #job: Job;
@@ -59,6 +72,9 @@ class Decoder {
       const { seat } = this.#placement;
       try {
         const choice = seat === this.#current ? await this.#decodeOne(seat) : await this.#prefillAll(seat);
+        if (seat !== this.#current) this.devices.push({ profile: seat.device.profile, position: this.tokens.length });
+        if (!this.#current) this.decodedSpans = seat.sequence.decodedSpans();
+        this.choices.push(choice);
         this.#current = seat;
         this.tokens.push(choice.token);
         return choice;
@@ -94,7 +110,7 @@ class Decoder {
   }
 }
 
-export async function generate(placement: Placement, job: Job, sink: ReplySink): Promise<GenerationResult> {
+export async function generate(placement: Placement, job: Job, sink: ReplySink): Promise<[GenerationResult, Trace]> {
   const { settings, text: stream } = job;
   const decoder = new Decoder(placement, job);
   const { tokens, prefill, decode } = decoder;
@@ -117,7 +133,7 @@ export async function generate(placement: Placement, job: Job, sink: ReplySink):
   const { spec, device, sequence } = placement.seat;
   const activations = sequence.activations();
   const { peakBytes, peakWeightBytes } = device.counters;
-  return {
+  const result: GenerationResult = {
     text,
     prompt_tokens: job.prompt,
     tokens,
@@ -138,4 +154,14 @@ export async function generate(placement: Placement, job: Job, sink: ReplySink):
       ranks: [{ rank: 0, device_weight_peak_bytes: peakWeightBytes }],
     },
   };
+  const { choices, devices, decodedSpans } = decoder;
+  return [
+    result,
+    {
+      choices,
+      devices,
+      decodedSpans,
+      timings: { prefill_milliseconds: prefill.milliseconds, decode_milliseconds: decode.milliseconds },
+    },
+  ];
 }

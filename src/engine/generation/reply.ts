@@ -1,5 +1,6 @@
 import type { DeviceSpec } from "../../host/profile.js";
 import type { Fallback } from "../fallback.js";
+import type { RunRecord } from "../record/schema.js";
 
 export interface GenerationStats {
   readonly prefill_tokens_per_second: number;
@@ -34,6 +35,8 @@ export interface GenerationResult {
   readonly device: DeviceSpec;
   readonly fallbacks: readonly Fallback[];
   readonly stats: GenerationStats;
+  /** What `planrun replay` takes. The command line leaves it out of its output. */
+  readonly record?: RunRecord;
 }
 
 /** One new token. The texts of a reply's chunks add up to its `text`; one may be empty. */

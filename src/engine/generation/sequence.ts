@@ -1,4 +1,4 @@
-import { DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
+import { CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
 import type { TensorValue } from "../../graph/param.js";
 import { invariant, PlanrunError } from "../../host/errors.js";
 import type { Phase } from "../../host/profile.js";
@@ -9,6 +9,10 @@ import type { GenerateOptions, Sampling } from "./settings.js";
 
 export interface Choice {
   readonly token: number;
+  /** Of all the logits. */
+  readonly checksum: number;
+  /** The greatest score. */
+  readonly best: number;
   readonly logits?: Float32Array;
 }
 
@@ -19,8 +23,8 @@ export class Sequence {
   #tokens: number[] = [];
   /** For each inspected activation, its rows from each step since the sequence was last emptied. */
   readonly #inspected = new Map<string, TensorValue[]>();
-  /** How many of the first tokens went through prefill. */
-  #prefilled = 0;
+  /** The phase that each token went through. */
+  readonly #phases: Phase[] = [];
 
   constructor(executor: Executor, slot: number) {
     this.#executor = executor;
@@ -40,14 +44,28 @@ export class Sequence {
    * the logits. State is addressed by position, so nothing has to be erased on the device.
    */
   truncateFor(prompt: readonly number[], reuse: GenerateOptions["reuse"] = "prompt"): number {
-    const most = Math.min(prompt.length - 1, { none: 0, prompt: this.#prefilled, all: this.#tokens.length }[reuse]);
+    const most = Math.min(
+      prompt.length - 1,
+      { none: 0, prompt: [...this.#phases, "decode"].indexOf("decode"), all: this.#tokens.length }[reuse],
+    );
     let kept = 0;
     // Activations come only from tokens that are run, so a sequence that is inspected keeps none.
     for (const steps of this.#inspected.values()) steps.length = 0;
     while (this.#inspected.size === 0 && kept < most && this.#tokens[kept] === prompt[kept]) kept++;
     this.#tokens.length = kept;
-    this.#prefilled = Math.min(this.#prefilled, kept);
+    this.#phases.length = kept;
     return kept;
+  }
+
+  /** The ranges of its tokens that were decoded, not prefilled. */
+  decodedSpans(): [number, number][] {
+    const spans: [number, number][] = [];
+    for (const [at, phase] of this.#phases.entries()) {
+      if (phase !== "decode") continue;
+      if (this.#phases[at - 1] === "decode") spans[spans.length - 1][1]++;
+      else spans.push([at, at + 1]);
+    }
+    return spans;
   }
 
   /** The inspected activations of every token that the sequence holds, or nothing if the Program has none. */
@@ -89,14 +107,22 @@ export class Sequence {
       outputs: ["next_tokens", ...(withLogits ? ["logits"] : []), ...this.#inspected.keys()],
     });
     for (const [name, steps] of this.#inspected) steps.push(activations[name]);
-    if (phase === "prefill" && this.#prefilled === start) this.#prefilled += tokens.length;
-    for (const token of tokens) this.#tokens.push(token);
+    for (const token of tokens) {
+      this.#tokens.push(token);
+      this.#phases.push(phase);
+    }
     if (!draw) return undefined;
-    if (next_tokens.data[0] < 0) {
+    const [token, checksum] = next_tokens.data;
+    if (token < 0) {
       throw new PlanrunError("logits_invalid", `the logits at position ${draw.position} are NaN or infinite`, {
         hint: "the checkpoint may be damaged",
       });
     }
-    return { token: next_tokens.data[0], logits: logits?.data as Float32Array | undefined };
+    return {
+      token,
+      checksum: checksum >>> 0,
+      best: new Float32Array(next_tokens.data.buffer)[CHOICE_FIELDS.indexOf("best")],
+      logits: logits?.data as Float32Array | undefined,
+    };
   }
 }

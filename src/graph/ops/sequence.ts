@@ -139,6 +139,9 @@ export const DRAW_FIELDS = ["slot", "position", "topK", "seedLow", "seedHigh"] a
 /** The columns of `sample`'s f32 input. */
 export const SETTING_FIELDS = ["temperature", "topP", "minP", "repetitionPenalty"] as const;
 
+/** The columns of its result. `best` is the bits of the greatest score. */
+export const CHOICE_FIELDS = ["token", "checksum", "best"] as const;
+
 /**
  * Chooses a token for each row of logits [rows, vocabulary], or -1 if a logit is NaN or infinite. Further inputs: the
  * tokens so far [slots, capacity, 1], draws and settings.
@@ -146,6 +149,9 @@ export const SETTING_FIELDS = ["temperature", "topP", "minP", "repetitionPenalty
  * In order: the repetition penalty, temperature, top-k, top-p, min-p. Tokens that tie at a cut are all kept. The winner
  * is the kept token with the greatest score plus Gumbel noise, which depends on seed, position and token alone. So no
  * random state is kept, and the choice does not depend on how the vocabulary is shared among threads.
+ *
+ * The checksum lets a run record vouch for every logit with four bytes read back. It is a sum modulo 2^32, so it has no
+ * order, of each logit's mixed bits times an odd number of its token's, so any one change shows.
  */
 const sample: Op<NoAttrs> = {
   kernel: "sample",
@@ -159,7 +165,7 @@ const sample: Op<NoAttrs> = {
       sameShape(settings.shape, [rows, SETTING_FIELDS.length]),
       `settings must be [rows, ${SETTING_FIELDS.length}]`,
     );
-    return { dtype: "i32", shape: [rows] };
+    return { dtype: "i32", shape: [rows, CHOICE_FIELDS.length] };
   },
 };
 

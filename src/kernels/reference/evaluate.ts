@@ -1,8 +1,8 @@
 import { type ElementReader, elementReader, elementWriter } from "../../graph/codec.js";
 import { storedBytes } from "../../graph/format.js";
-import { DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
+import { CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
 import type { AttentionKernel, Body, KernelDescription, LinearKernel, Operand, SampleKernel } from "../kernel.js";
-import { chooseToken, type Draw } from "../sampling.js";
+import { chooseToken, type Draw, logitsChecksum } from "../sampling.js";
 import { Interpreter } from "./scalar.js";
 
 /** A kernel's operands, in memory. */
@@ -102,7 +102,14 @@ function runSample(kernel: SampleKernel, rows: number, memory: Memory): void {
       byteOffset + draw.slot * kernel.capacity * 4,
       Math.min(draw.position + 1, kernel.capacity),
     );
-    writerOf(memory, result)(row, chooseToken(floats(logits, row), seen, draw, floats(scratch, row)));
+    const { token, best } = chooseToken(floats(logits, row), seen, draw, floats(scratch, row));
+    const choice = {
+      token,
+      checksum: logitsChecksum(floats(logits, row)),
+      best: new Int32Array(Float32Array.of(best).buffer)[0],
+    };
+    for (const [index, field] of CHOICE_FIELDS.entries())
+      writerOf(memory, result)(row * CHOICE_FIELDS.length + index, choice[field]);
   }
 }
 

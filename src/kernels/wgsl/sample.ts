@@ -1,4 +1,4 @@
-import { DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
+import { CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
 import { MAX_F32 } from "../../graph/scalar.js";
 import { code, range } from "../code.js";
 import type { SampleKernel } from "../kernel.js";
@@ -34,6 +34,13 @@ export function sampleShader(kernel: SampleKernel): WgslKernel {
     threads,
     threads,
   );
+  const totalOf = combineFunction(
+    shader,
+    { name: "total_of", type: "u32", merge: (a, b) => `${a} + ${b}` },
+    threads,
+    threads,
+  );
+  const choice = { token: "chosen", checksum: "checksum", best: "best.score" };
   const quarters = range(4);
 
   shader.declare(
@@ -116,13 +123,17 @@ export function sampleShader(kernel: SampleKernel): WgslKernel {
       }
       storageBarrier();
     }
+    var checksum = 0u;
     var own = Choice(${lowest}, ${vocabulary - 1});
     ${eachToken} {
       // Drivers assume that there is no NaN, so only the bits show one.
-      let finite = (${shader.word(logits, "base + token")} & 0x7f800000u) != 0x7f800000u;
+      let bits = ${shader.word(logits, "base + token")};
+      let finite = (bits & 0x7f800000u) != 0x7f800000u;
+      checksum += (bits ^ (bits >> 15u)) * ((u32(token) * ${MIX_MULTIPLIERS[1]}u) | 1u);
       own = better(own, Choice(select(${floatLiteral(MAX_F32)}, score_of(draw, base + token), finite), select(-1, token, finite)));
     }
     let best = ${bestOf}(own, thread);
+    checksum = ${totalOf}(checksum, thread);
     var chosen = best.token;
     if (draw.temperature != 0.0) {
       var cut = 0u;
@@ -137,6 +148,13 @@ export function sampleShader(kernel: SampleKernel): WgslKernel {
       }
       chosen = select(${bestOf}(own, thread).token, -1, best.token < 0);
     }
-    if (thread == 0) { ${storeElements(shader, result, "group", ["chosen"])} }`;
+    if (thread == 0) {
+      ${storeElements(
+        shader,
+        result,
+        `group * ${CHOICE_FIELDS.length}`,
+        CHOICE_FIELDS.map((field) => choice[field]),
+      )}
+    }`;
   return shader.finish(`// ${threads} threads choose among ${vocabulary} tokens.`, threads, main, (rows) => rows);
 }

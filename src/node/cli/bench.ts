@@ -21,14 +21,14 @@ export function benchPrompt(length: number, vocabularySize: number): number[] {
 
 export async function benchCommand(
   plan: string,
-  { model, promptTokens, maxTokens, runs, json }: BenchFlags,
+  { model, locked, promptTokens, maxTokens, runs, json }: BenchFlags,
 ): Promise<void> {
   const beforeLoad = ({ contextTokens }: Prompter): void => {
     if (promptTokens + maxTokens <= contextTokens) return;
     const message = `${promptTokens} prompt tokens and ${maxTokens} new ones do not fit the context of ${contextTokens}`;
     throw new PlanrunError("context_exceeded", message, { hint: "lower --prompt-tokens or --max-tokens" });
   };
-  await withSession(plan, { model, beforeLoad }, async (session, signal) => {
+  await withSession(plan, { model, locked, beforeLoad }, async (session, signal) => {
     const prompt = benchPrompt(promptTokens, session.prompter.vocabularySize);
     const options = {
       maxTokens,

@@ -34,9 +34,12 @@ async function answer(
   return content;
 }
 
-export async function chatCommand(plan: string | undefined, { model, system, ...flags }: ChatFlags): Promise<void> {
+export async function chatCommand(
+  plan: string | undefined,
+  { model, locked, system, ...flags }: ChatFlags,
+): Promise<void> {
   const sampling = checkedFlags(flags);
-  await withSession(plan, { model, beforeLoad: (prompter) => prompter.chatFormat() }, async (session, quit) => {
+  await withSession(plan, { model, locked, beforeLoad: (prompter) => prompter.chatFormat() }, async (session, quit) => {
     const interactive = process.stdin.isTTY === true;
     const lines = createInterface({
       input: process.stdin,

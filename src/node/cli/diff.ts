@@ -11,14 +11,16 @@ import { EXIT, printJson } from "./terminal.js";
 interface DiffFlags {
   readonly model?: string;
   readonly profile?: string;
+  readonly locked?: boolean;
   readonly format: "text" | "json" | "markdown";
 }
 
-async function sideOf(plan: ExecutionPlan, { model, profile }: DiffFlags): Promise<Side> {
+async function sideOf(plan: ExecutionPlan, { model, locked, profile }: DiffFlags): Promise<Side> {
   if ((model ?? internalsOf(plan).data.model) === undefined) return { plan, diagnostics: plan.validateStructure() };
   const report = await runStages(nodeHost, plan, {
     profile: profile ?? defaultProfile(plan),
     model: model ?? true,
+    locked,
     onNotice: console.error,
   });
   const { diagnostics } = report;

@@ -10,13 +10,17 @@ import { diagnosticText, printJson } from "./terminal.js";
 interface ExplainFlags {
   readonly model?: string;
   readonly profile?: string;
+  readonly locked?: boolean;
   readonly json?: boolean;
   readonly html?: string;
 }
 
-export async function explainCommand(plan: string, { model, profile, json, html }: ExplainFlags): Promise<void> {
+export async function explainCommand(
+  plan: string,
+  { model, locked, profile, json, html }: ExplainFlags,
+): Promise<void> {
   const explanation = await explain(
-    await validate(nodeHost, plan, { profile, model: model ?? true, onNotice: console.error }),
+    await validate(nodeHost, plan, { profile, model: model ?? true, locked, onNotice: console.error }),
   );
   for (const found of explanation.diagnostics)
     if (found.code !== "device_skipped") console.error(diagnosticText(process.stderr, found));

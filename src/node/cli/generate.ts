@@ -1,4 +1,6 @@
 import type { Request } from "../../engine/generation/prompter.js";
+import type { Reply } from "../../engine/generation/reply.js";
+import { saveFile } from "../files.js";
 import { printJson, printModelText, UsageError } from "./terminal.js";
 import { checkedFlags, type ModelFlags, type SamplingFlags, withSession } from "./with-session.js";
 
@@ -6,13 +8,28 @@ interface GenerateFlags extends ModelFlags, SamplingFlags {
   readonly prompt?: string;
   readonly chat?: string;
   readonly tokens?: number[];
+  readonly record?: string;
   readonly json?: boolean;
   readonly logits?: boolean;
 }
 
+/** With no tokenizer there is no text, so the ids are printed, as --tokens takes them. */
+async function stream(reply: Reply, hasText: boolean): Promise<void> {
+  let written = 0;
+  try {
+    for await (const { token, text } of reply) {
+      if (!process.stdout.writable) return;
+      printModelText(hasText ? text : `${written > 0 ? "," : ""}${token}`);
+      written++;
+    }
+  } finally {
+    if (written > 0 && process.stdout.writable) process.stdout.write("\n");
+  }
+}
+
 export async function generateCommand(
   plan: string | undefined,
-  { model, prompt, chat, tokens, json, logits, ...flags }: GenerateFlags,
+  { model, locked, record: recordPath, prompt, chat, tokens, json, logits, ...flags }: GenerateFlags,
 ): Promise<void> {
   const input = prompt ?? tokens;
   if (input === undefined && chat === undefined) throw new UsageError("give one of --prompt, --chat and --tokens");
@@ -22,23 +39,20 @@ export async function generateCommand(
 
   await withSession(
     plan,
-    { model, beforeLoad: (prompter) => prompter.prepare(request, sampling) },
+    {
+      model,
+      locked,
+      unrecorded: recordPath === undefined,
+      beforeLoad: (prompter) => prompter.prepare(request, sampling),
+    },
     async (session, signal) => {
       const options = { ...sampling, logits, signal };
       const reply =
         "messages" in request ? session.chat(request.messages, options) : session.generate(request.prompt, options);
-      if (json || logits) return printJson(await reply.result);
-      let written = 0;
-      try {
-        for await (const { token, text } of reply) {
-          if (!process.stdout.writable) return;
-          // With no tokenizer there is no text, so the ids are printed, as --tokens takes them.
-          printModelText(session.prompter.hasTokenizer ? text : `${written > 0 ? "," : ""}${token}`);
-          written++;
-        }
-      } finally {
-        if (written > 0 && process.stdout.writable) process.stdout.write("\n");
-      }
+      if (!(json || logits)) await stream(reply, session.prompter.hasTokenizer);
+      const { record, ...result } = await reply.result;
+      if (json || logits) printJson(result);
+      if (recordPath !== undefined) await saveFile(recordPath, `${JSON.stringify(record, null, 2)}\n`);
     },
   );
 }

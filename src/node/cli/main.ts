@@ -4,7 +4,8 @@ import { BYTE_SIZE_RULE, parseByteSize } from "../../host/byte-size.js";
 import { isRefusal, messageOf, PlanrunError } from "../../host/errors.js";
 import { PlanError } from "../../plan/diagnostic.js";
 import { errorCodeOf } from "../files.js";
-import { diagnosticText, EXIT, Interrupted, paint, UsageError, VERSION } from "./terminal.js";
+import { VERSION } from "../package.js";
+import { diagnosticText, EXIT, Interrupted, paint, UsageError } from "./terminal.js";
 
 function number(text: string): number {
   if (text.trim() === "" || !Number.isFinite(Number(text))) throw new InvalidArgumentError("It must be a number.");
@@ -69,9 +70,11 @@ function buildProgram(): Command {
     .description("Run language models on WebGPU from a plan.")
     .version(VERSION)
     .option("--debug", "show stack traces and the GPU driver's own messages")
+    .option("--locked", "take models as planrun.lock pins them, and refuse any file that differs")
     .configureHelp({ showGlobalOptions: true })
     .exitOverride()
-    .hook("preAction", () => {
+    .hook("preAction", (_, command) => {
+      command.setOptionValue("locked", program.opts().locked);
       if (program.opts().debug) process.env.PLANRUN_DRIVER_LOG = "1";
     });
 
@@ -80,6 +83,7 @@ function buildProgram(): Command {
     .addOption(new Option("--chat <text>", "one user turn, through the chat template").conflicts("tokens"))
     .option("--tokens <ids>", "token ids to continue, such as 1,2,3; needs no tokenizer", tokenList)
     .option("--json", "print one JSON document")
+    .option("--record <file>", "save a run record, for planrun replay")
     .option("--logits", "add the logits that chose the first new token; implies --json")
     .action(async (plan, flags) => (await import("./generate.js")).generateCommand(plan, flags));
 
@@ -139,6 +143,22 @@ function buildProgram(): Command {
     .option("--check", "write nothing, and fail if a file would change")
     .option("--resolve", "write nothing, and print each plan with its bases merged in")
     .action(async (paths, flags) => (await import("./fmt.js")).fmtCommand(paths, flags));
+
+  program
+    .command("pull")
+    .description("download the plans' models, and pin them in planrun.lock")
+    .argument("<plan...>", "plan files, folders or globs")
+    .option("--to <folder>", "also copy them here, where --locked will find them")
+    .action(async (paths, flags) => (await import("./pull.js")).pullCommand(paths, flags));
+
+  program
+    .command("replay")
+    .description("run a record again, and compare")
+    .argument("<record>", "a file from generate --record")
+    .option("--model <model>", "where the model's files are now")
+    .option("--device <backend/device>", "run there, in place of the record's device")
+    .option("--json", "print one JSON document")
+    .action(async (path, flags) => (await import("./replay.js")).replayCommand(path, flags));
 
   program
     .command("devices")

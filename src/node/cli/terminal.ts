@@ -1,12 +1,8 @@
-import { readFileSync } from "node:fs";
 import type { Progress } from "../../host/host.js";
 import { formatBytes } from "../../host/text.js";
 import { type Diagnostic, formatDiagnostic } from "../../plan/diagnostic.js";
-import { packagePath } from "../package.js";
 
 export const EXIT = { done: 0, refused: 1, usage: 2, failed: 3, interrupted: 130 } as const;
-
-export const VERSION: string = JSON.parse(readFileSync(packagePath("package.json"), "utf8")).version;
 
 export class UsageError extends Error {}
 

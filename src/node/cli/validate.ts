@@ -6,13 +6,15 @@ import { type ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
 import { githubAnnotation, sarifLog } from "../../validate/render.js";
 import type { Report } from "../../validate/stages.js";
 import { nodeHost } from "../host.js";
+import { VERSION } from "../package.js";
 import { readPlans } from "./plan-paths.js";
-import { diagnosticText, EXIT, paint, printJson, VERSION } from "./terminal.js";
+import { diagnosticText, EXIT, paint, printJson } from "./terminal.js";
 
 interface ValidateFlags {
   readonly profile?: string;
   readonly model?: string;
   readonly withModel?: true;
+  readonly locked?: true;
   readonly policy?: string;
   readonly strict?: boolean;
   readonly format: "text" | "json" | "github" | "sarif";
@@ -26,11 +28,14 @@ interface Verdict {
   readonly diagnostics: readonly Diagnostic[];
 }
 
-async function laterStages(plan: ExecutionPlan, { profile, model, withModel }: ValidateFlags): Promise<Report> {
+async function laterStages(
+  plan: ExecutionPlan,
+  { profile, locked, model, withModel = locked }: ValidateFlags,
+): Promise<Report> {
   const asked = profile ?? model ?? withModel ?? internalsOf(plan).data.device_profile;
   if (asked === undefined) return { stages: ["structure"], diagnostics: plan.validateStructure() };
   const { runStages } = await import("../../validate/stages.js");
-  return runStages(nodeHost, plan, { profile, model: model ?? withModel });
+  return runStages(nodeHost, plan, { profile, locked, model: model ?? withModel });
 }
 
 /** A fault in a base is found once for each plan that extends it. */

@@ -9,6 +9,7 @@ import { Interrupted, StatusLine, UsageError } from "./terminal.js";
 
 export interface ModelFlags {
   readonly model?: string;
+  readonly locked?: boolean;
 }
 
 export type SamplingFlags = Pick<
@@ -26,10 +27,14 @@ export function checkedFlags(flags: SamplingFlags): SamplingFlags {
   return flags;
 }
 
-async function writtenPlan({ model }: ModelFlags, status: StatusLine, signal: AbortSignal): Promise<ExecutionPlan> {
+async function writtenPlan(
+  { model, locked }: ModelFlags,
+  status: StatusLine,
+  signal: AbortSignal,
+): Promise<ExecutionPlan> {
   if (model === undefined) throw new UsageError("give a plan, or a model with --model");
   const { initPlan } = await import("../../validate/init.js");
-  const plan = ExecutionPlan.parse(await initPlan(nodeHost, { model, signal }));
+  const plan = ExecutionPlan.parse(await initPlan(nodeHost, { model, locked, signal }));
   status.notice(`no plan was given, so this uses the one that planrun init would write, on ${deviceName(plan.device)}`);
   return plan;
 }
@@ -37,7 +42,7 @@ async function writtenPlan({ model }: ModelFlags, status: StatusLine, signal: Ab
 /** Loads a plan's model for the length of a command. An interrupt aborts `signal`, and the device is freed either way. */
 export async function withSession(
   path: string | undefined,
-  options: ModelFlags & Pick<SessionOptions, "beforeLoad">,
+  options: ModelFlags & Pick<SessionOptions, "beforeLoad" | "unrecorded">,
   use: (session: ModelSession, signal: AbortSignal) => Promise<void>,
 ): Promise<void> {
   const status = new StatusLine();
@@ -48,6 +53,7 @@ export async function withSession(
   let session: ModelSession | undefined;
   try {
     session = await load(nodeHost, path ?? (await writtenPlan(options, status, controller.signal)), {
+      unrecorded: true,
       ...options,
       signal: controller.signal,
       onProgress: (progress) => status.progress(progress),

@@ -13,8 +13,12 @@ export interface HubSettings {
   readonly downloadTimeout: number;
 }
 
-export function userCacheFolder(): string {
+function userCacheFolder(): string {
   return process.env.XDG_CACHE_HOME || join(homedir(), ".cache");
+}
+
+export function planrunCacheFolder(): string {
+  return process.env.PLANRUN_CACHE || join(userCacheFolder(), "planrun");
 }
 
 function savedToken(path: string): string | undefined {

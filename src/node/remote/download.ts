@@ -6,14 +6,14 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { PlanrunError } from "../../host/errors.js";
 import type { TransferOptions } from "../../host/host.js";
 import { errorCodeOf } from "../files.js";
-import type { HubClient, RemoteFile } from "./client.js";
+import { type Http, type RemoteFile, ShortAnswer } from "./http.js";
 
 /** Milliseconds before each further try of a cut transfer. */
 const RETRY_DELAYS = [200, 1000];
 
 /** A file's bytes from `start` up to `end`, resumed a few times if the transfer is cut. */
 export async function* resumedBytes(
-  client: HubClient,
+  http: Http,
   file: RemoteFile,
   start: number,
   end: number,
@@ -22,13 +22,14 @@ export async function* resumedBytes(
   let position = start;
   for (let attempt = 0; ; attempt++) {
     try {
-      for await (const chunk of client.bytes(file, position, end, signal)) {
+      for await (const chunk of http.bytes(file, position, end, signal)) {
         position += chunk.length;
         yield chunk;
       }
       return;
     } catch (error) {
-      if (errorCodeOf(error) !== "download_failed" || attempt === RETRY_DELAYS.length) throw error;
+      if (errorCodeOf(error) !== "download_failed" || error instanceof ShortAnswer || attempt === RETRY_DELAYS.length)
+        throw error;
       await sleep(RETRY_DELAYS[attempt]);
     }
   }
@@ -65,9 +66,9 @@ async function claimPartial(blob: string): Promise<string> {
   return own;
 }
 
-/** Downloads a file to `blob`, which appears only when it is whole and, if its ETag is a SHA-256, has that digest. */
+/** Downloads a file to `blob`, which appears only when it is whole and, if its name is a SHA-256, has that digest. */
 export async function downloadBlob(
-  client: HubClient,
+  http: Http,
   file: RemoteFile,
   blob: string,
   { signal, onProgress }: TransferOptions,
@@ -80,7 +81,7 @@ export async function downloadBlob(
   try {
     let loaded = resumedAt;
     for await (const chunk of createReadStream(partial)) hash.update(chunk);
-    for await (const chunk of resumedBytes(client, file, loaded, file.size, signal)) {
+    for await (const chunk of resumedBytes(http, file, loaded, file.size, signal)) {
       await output.appendFile(chunk);
       hash.update(chunk);
       loaded += chunk.length;
@@ -89,15 +90,15 @@ export async function downloadBlob(
     await output.sync();
   } catch (error) {
     await output.close();
-    await rename(partial, `${blob}.incomplete`);
+    await (error instanceof ShortAnswer ? rm(partial) : rename(partial, `${blob}.incomplete`));
     throw error;
   }
   await output.close();
 
-  if (resumedAt <= file.size && (!/^[0-9a-f]{64}$/.test(file.etag) || hash.digest("hex") === file.etag))
+  if (resumedAt <= file.size && (!/^[0-9a-f]{64}$/.test(file.blob) || hash.digest("hex") === file.blob))
     return rename(partial, blob);
   await rm(partial);
-  if (resumedAt > 0) return downloadBlob(client, file, blob, { signal, onProgress });
+  if (resumedAt > 0) return downloadBlob(http, file, blob, { signal, onProgress });
   throw new PlanrunError(
     "download_failed",
     `${file.name} was downloaded, but does not have the SHA-256 that the hub states`,

@@ -1,0 +1,79 @@
+import { digestText } from "../../host/digest.js";
+import type { Host } from "../../host/host.js";
+import { withoutSecrets } from "../../host/text.js";
+import { digestsOf } from "../../models/lock.js";
+import { fileNamesOf, type Model } from "../../models/model.js";
+import type { ExecutionPlan } from "../../plan/execution-plan.js";
+import type { Job, Trace } from "../generation/generate.js";
+import type { Request } from "../generation/prompter.js";
+import type { GenerationResult } from "../generation/reply.js";
+import { RECORD_VERSION, type RunRecord, sealsOf } from "./schema.js";
+
+export type Recorder = (request: Request, job: Job, result: GenerationResult, trace: Trace) => RunRecord;
+
+/** A URL is the only place in a plan where a secret can stand. */
+function publicPlan(plan: ExecutionPlan): RunRecord["plan"] {
+  return JSON.parse(JSON.stringify(plan), (key, value: unknown) =>
+    (key === "model" || key === "source") && typeof value === "string" ? withoutSecrets(value) : value,
+  );
+}
+
+/** For a model that has just been loaded, so that the digests are of the very files that were read. */
+export async function createRecorder(host: Host, plan: ExecutionPlan, model: Model): Promise<Recorder> {
+  const names = fileNamesOf(model);
+  const files = await digestsOf(model.files, names);
+  const fixed = {
+    record_version: RECORD_VERSION,
+    engine_version: host.version,
+    plan: publicPlan(plan),
+    model: {
+      ...model.files.origin,
+      file: model.files.chosenFile,
+      files,
+      absent: names.filter((name) => !files[name]).sort(),
+    },
+  } as const;
+
+  return (request, { settings, options }, result, { choices, devices, decodedSpans, timings }) => {
+    const checksums = choices.map(({ checksum }) => checksum);
+    const input =
+      "messages" in request
+        ? { messages: request.messages, template_variables: settings.templateVariables }
+        : { prompt: typeof request.prompt === "string" ? request.prompt : undefined };
+    const unsealed = {
+      ...fixed,
+      devices: devices.map(({ profile: { backend, device, description, features, limits, geometries }, position }) => ({
+        backend,
+        device,
+        description,
+        features,
+        limits,
+        geometries,
+        position,
+      })),
+      fallbacks: result.fallbacks,
+      input,
+      prompt_tokens: result.prompt_tokens,
+      decoded_spans: decodedSpans,
+      settings: {
+        temperature: settings.temperature,
+        top_k: settings.topK,
+        top_p: settings.topP,
+        min_p: settings.minP,
+        repetition_penalty: settings.repetitionPenalty,
+        seed: settings.seed,
+        max_tokens: settings.maxTokens,
+        stop: settings.stop,
+        ignore_eos: options.ignoreEos ?? false,
+      },
+      tokens: result.tokens,
+      text: result.text,
+      finish_reason: result.finish_reason,
+      logits: { digest: digestText(checksums.join()), checksums, best: choices.map(({ best }) => best) },
+      timings,
+    };
+    // Through JSON, so that it is what a saved record reads back as, and shares nothing with the caller.
+    const record: RunRecord = JSON.parse(JSON.stringify(unsealed));
+    return { ...record, seals: sealsOf(record) };
+  };
+}

@@ -1,0 +1,40 @@
+import type { Host, TransferOptions } from "../host/host.js";
+import type { DeviceProfile, DeviceSpec } from "../host/profile.js";
+import type { Model } from "../models/model.js";
+import type { Program } from "../planner/program.js";
+import type { Candidate } from "../validate/chain.js";
+import { Device } from "./device.js";
+import { Executor } from "./executor.js";
+import { Sequence } from "./generation/sequence.js";
+import { WeightStore } from "./weight-store.js";
+
+/** A model on one device. */
+export interface Seat {
+  readonly spec: DeviceSpec;
+  readonly device: Device;
+  readonly sequence: Sequence;
+}
+
+/** Loads a model on a candidate that passed. Weights are downloaded last, once all else is known to work. */
+export async function loadSeat(
+  host: Host,
+  model: Model,
+  { spec, profile, program }: Candidate,
+  features: readonly string[] | undefined,
+  options: TransferOptions,
+): Promise<Seat> {
+  const device = await Device.open(host, profile as DeviceProfile, { features, onNotice: options.onNotice });
+  try {
+    const store = await WeightStore.allocate(host, device, program as Program);
+    const executor = await Executor.create(device, program as Program, store);
+    await model.files.fetch(
+      model.weightFiles.map(({ name }) => name),
+      options,
+    );
+    await store.load(model.params, options);
+    return { spec, device, sequence: new Sequence(executor, 0) };
+  } catch (error) {
+    await device.dispose();
+    throw error;
+  }
+}

@@ -1,0 +1,138 @@
+import { copyFile, rm } from "node:fs/promises";
+import { join, resolve } from "node:path";
+import { PlanrunError } from "../../host/errors.js";
+import type { TransferOptions } from "../../host/host.js";
+import { formatBytes } from "../../host/text.js";
+import { digestsOf, findLock, LOCK_FILE, type LockedModel, lockKey, lockText, readLock } from "../../models/lock.js";
+import { lockIdentities, type Named, openLocked } from "../../models/locked-files.js";
+import { fileNamesOf, type Model, modelFrom, referenceOf } from "../../models/model.js";
+import { TOKENIZER_FILES } from "../../models/tokenizer.js";
+import { isError, PlanError } from "../../plan/diagnostic.js";
+import { internalsOf } from "../../plan/execution-plan.js";
+import { NO_MODEL } from "../../validate/stages.js";
+import { containedName, errorCodeOf, reasonOf, replaceAtomically, saveFile } from "../files.js";
+import { folderFiles } from "../folder-files.js";
+import { nodeHost } from "../host.js";
+import { readPlans } from "./plan-paths.js";
+import { StatusLine } from "./terminal.js";
+
+interface PullFlags {
+  readonly to?: string;
+  readonly locked?: boolean;
+}
+
+const { disk } = nodeHost;
+
+/** The models that the plans name, their drafters included. */
+async function modelsOf(paths: readonly string[]): Promise<Named[]> {
+  const { plans } = await readPlans(paths);
+  const faults = plans.flatMap(({ diagnostics }) => diagnostics).filter(isError);
+  if (faults.length > 0) throw new PlanError(faults);
+  return plans.flatMap(({ plan }) => {
+    if (!plan) return [];
+    const { data, base, source } = internalsOf(plan);
+    if (data.model === undefined) throw new PlanError([source.locate({ ...NO_MODEL, hint: "add a model key" })]);
+    return [data.model, ...(data.drafting.mode === "external" ? [data.drafting.model] : [])].map((model) => ({
+      reference: referenceOf(model),
+      base,
+    }));
+  });
+}
+
+async function headOf({ files, weightFiles }: Model, name: string): Promise<string | undefined> {
+  if (TOKENIZER_FILES.includes(name)) return undefined;
+  const headerBytes = weightFiles.find((file) => file.name === name)?.headerBytes;
+  const head = headerBytes === undefined ? ((await files.read(name)) as Uint8Array) : new Uint8Array(headerBytes);
+  if (headerBytes !== undefined) await (await files.open(name))?.read(0, head);
+  return Buffer.from(head).toString("base64");
+}
+
+/** Makes `folder` hold exactly the entry's files, copying only those that differ. */
+async function copyTo(folder: string, { files }: Model, entry: LockedModel): Promise<void> {
+  const copies = folderFiles(folder);
+  try {
+    for (const [name, { sha256 }] of Object.entries(entry.files)) {
+      if ((await copies.digest(name))?.sha256 !== sha256)
+        await replaceAtomically(copies.pathOf(name), (temporary) => copyFile(files.pathOf(name), temporary));
+    }
+    for (const name of entry.absent) await rm(join(folder, containedName(name)), { force: true });
+  } catch (cause) {
+    throw new PlanrunError("file_unwritable", `the model cannot be saved in ${folder}: ${reasonOf(cause)}`, { cause });
+  }
+}
+
+async function pullModel(
+  named: Named,
+  lockFolder: string,
+  { to, locked }: PullFlags,
+  options: TransferOptions,
+): Promise<LockedModel> {
+  const model = await modelFrom(
+    await (locked
+      ? openLocked(nodeHost, named.base, named, undefined, options)
+      : nodeHost.openModel(named.reference, named.base, options)),
+  );
+  const { files } = model;
+  const names = fileNamesOf(model);
+  await files.fetch(names, options);
+  const digests = await digestsOf(files, names);
+  const described = await Promise.all(
+    Object.entries(digests).map(async ([name, digest]) => [name, { ...digest, head: await headOf(model, name) }]),
+  );
+  const identity = lockIdentities(nodeHost, lockFolder, named)[
+    disk.exists(disk.resolve(named.base, named.reference.source)) ? 0 : 1
+  ];
+  const entry = {
+    ...identity,
+    commit: files.origin.revision,
+    files: Object.fromEntries(described),
+    absent: names.filter((name) => !digests[name]).sort(),
+  };
+  if (to === undefined || identity.source.startsWith(".")) return entry;
+  const folder = resolve(
+    to,
+    [identity.source.replace(/^\w+:\/\//, ""), identity.revision ?? []]
+      .flat()
+      .join("@")
+      .replace(/[^\w.@-]+/g, "--"),
+  );
+  await copyTo(folder, model, entry);
+  return { ...entry, directory: disk.relative(lockFolder, folder) };
+}
+
+/** The entries that this run does not replace are kept, so that pulling one plan does not unpin the others. */
+function existingEntries(path: string, status: StatusLine): LockedModel[] {
+  try {
+    return disk.exists(path) ? readLock(disk, path) : [];
+  } catch (error) {
+    if (errorCodeOf(error) !== "lock_invalid") throw error;
+    status.notice(`${(error as Error).message}; writing it afresh, for these plans only`);
+    return [];
+  }
+}
+
+export async function pullCommand(paths: readonly string[], flags: PullFlags): Promise<void> {
+  const status = new StatusLine();
+  const options: TransferOptions = {
+    onProgress: (progress) => status.progress(progress),
+    onNotice: (message) => status.notice(message),
+  };
+  const models = await modelsOf(paths);
+  const path = flags.locked ? findLock(disk, models[0]?.base) : resolve(LOCK_FILE);
+  const entries = new Map(
+    (flags.locked ? readLock(disk, path) : existingEntries(path, status)).map((entry) => [lockKey(entry), entry]),
+  );
+  const done = new Set<string>();
+  for (const named of models) {
+    const seen = JSON.stringify(named);
+    if (done.size === done.add(seen).size) continue;
+    const entry = await pullModel(named, disk.folderOf(path), flags, options).finally(() => status.clear());
+    const pinned = flags.locked ? entries.get(lockKey(entry)) : undefined;
+    entries.set(lockKey(entry), pinned ? { ...pinned, directory: entry.directory ?? pinned.directory } : entry);
+    const size = Object.values(entry.files).reduce((sum, file) => sum + file.size, 0);
+    console.log(
+      `${entry.source}${entry.commit ? `@${entry.commit}` : ""}: ${formatBytes(size)}${entry.directory ? `, in ${entry.directory}` : ""}`,
+    );
+  }
+  if (!flags.locked || flags.to !== undefined) await saveFile(path, lockText([...entries.values()]));
+}

@@ -1,0 +1,49 @@
+import { type ReplayReport, replay } from "../../engine/record/replay.js";
+import { MAX_RECORD_BYTES, parseRecord } from "../../engine/record/schema.js";
+import { printable, quote, suggest } from "../../host/text.js";
+import { EXAMPLE_SELECTORS, exampleDevices, isSelector } from "../../plan/device-names.js";
+import { nodeHost } from "../host.js";
+import { EXIT, printJson, StatusLine, UsageError } from "./terminal.js";
+
+interface ReplayFlags {
+  readonly model?: string;
+  readonly device?: string;
+  readonly json?: boolean;
+}
+
+function reportLines(report: ReplayReport, total: number): string[] {
+  const { first_token_difference: parted, first_logits_difference: bits } = report;
+  const lines = [...report.differences, ...report.notes.map((note) => `note: ${note}`)];
+  if (bits !== null)
+    lines.push(
+      `the logits first differ at token ${bits}; the greatest differs by up to ${report.max_logit_difference.toPrecision(3)}`,
+    );
+  if (parted) {
+    const gap = `its logit is ${Math.abs(parted.logit_gap).toPrecision(3)} ${parted.logit_gap < 0 ? "lower" : "higher"}`;
+    lines.push(
+      `the outputs part at token ${parted.position}: the record has ${parted.recorded}, and this run chose ${parted.replayed} (${gap})`,
+    );
+  }
+  const exact = report.tokens_matched === total && bits === null ? ", and so do their logits, bit for bit" : "";
+  return [
+    ...lines,
+    `${report.matches ? "replayed" : "differs"}: ${report.tokens_matched} of ${total} tokens match${exact}`,
+  ];
+}
+
+export async function replayCommand(path: string, { model, device: selector, json }: ReplayFlags): Promise<void> {
+  if (selector !== undefined && !isSelector(selector))
+    throw new UsageError(`--device ${quote(selector)} is no device; ${suggest(selector, EXAMPLE_SELECTORS)}`);
+  const [backend, name = exampleDevices(backend)[0]] = selector?.split("/") ?? [];
+  const record = parseRecord(nodeHost.disk.read(path, MAX_RECORD_BYTES), path);
+  const status = new StatusLine();
+  const report = await replay(nodeHost, record, {
+    model,
+    device: selector === undefined ? undefined : { backend, device: name },
+    onProgress: (progress) => status.progress(progress),
+    onNotice: (message) => status.notice(message),
+  }).finally(() => status.clear());
+  if (json) printJson(report);
+  else console.log(reportLines(report, record.tokens.length).map(printable).join("\n"));
+  if (!report.matches) process.exitCode = EXIT.refused;
+}

@@ -1,0 +1,26 @@
+import { readdir } from "node:fs/promises";
+import { join } from "node:path";
+import type { ModelFiles } from "../host/host.js";
+import { nodeDisk } from "./disk.js";
+import { containedName, openFileSource, statIfPresent } from "./files.js";
+
+/** For configs and tokenizers. The largest real ones are a quarter of this. */
+export const MAX_SMALL_FILE_BYTES = 128 * 2 ** 20;
+
+export function folderFiles(folder: string, chosenFile?: string): ModelFiles {
+  const pathOf = (name: string): string => join(folder, containedName(name));
+  return {
+    label: folder,
+    origin: { source: folder },
+    isRemote: false,
+    chosenFile,
+    pathOf,
+    list: async () => (await readdir(folder)).sort(),
+    read: async (name) =>
+      (await statIfPresent(pathOf(name))) ? nodeDisk.read(pathOf(name), MAX_SMALL_FILE_BYTES) : undefined,
+    open: async (name) => openFileSource(pathOf(name), name),
+    digest: async (name, fresh = false) => (await import("./file-digest.js")).digestFile(pathOf(name), fresh),
+    missingBytes: async () => 0,
+    fetch: async () => {},
+  };
+}

@@ -1,0 +1,117 @@
+import { copyFile, realpath, rm, symlink } from "node:fs/promises";
+import { basename, dirname, join, relative } from "node:path";
+import { PlanrunError } from "../../host/errors.js";
+import type { ByteSource, ModelFiles, TransferOptions } from "../../host/host.js";
+import { formatBytes } from "../../host/text.js";
+import { containedName, reasonOf, replaceAtomically, statIfPresent, writeHint } from "../files.js";
+import { folderFiles, MAX_SMALL_FILE_BYTES } from "../folder-files.js";
+import { downloadBlob, resumedBytes } from "./download.js";
+import type { Http, RemoteFile } from "./http.js";
+
+/** A model on a server, and its place in a cache. Each file of `snapshot` links to one in `blobs`. */
+export interface Remote extends Pick<ModelFiles, "label" | "origin" | "chosenFile" | "list"> {
+  readonly http: Http;
+  readonly snapshot: string;
+  readonly blobs: string;
+  /** For files that never change: the folder whose empty files record the names that the model lacks. */
+  readonly absences?: string;
+  /** Whether a cached file must be compared with the server's. */
+  readonly mayChange?: boolean;
+  describe(name: string): Promise<RemoteFile | undefined>;
+  /** Called once the weights are in the cache. */
+  onComplete?(): Promise<void>;
+}
+
+export function cachedFiles(remote: Remote, { signal }: TransferOptions): ModelFiles {
+  const local = folderFiles(remote.snapshot, remote.chosenFile);
+  const described = new Map<string, RemoteFile | undefined>();
+
+  /** The file on the server, if the server has it and the cache does not. */
+  async function missing(name: string): Promise<RemoteFile | undefined> {
+    const link = local.pathOf(name);
+    const marker = remote.absences && join(remote.absences, containedName(name));
+    if (!remote.mayChange && ((await statIfPresent(link)) || (marker && (await statIfPresent(marker)))))
+      return undefined;
+    const file = described.has(name) ? described.get(name) : await remote.describe(name);
+    described.set(name, file);
+    if (!file && marker) await writeHint(marker, "");
+    if (!remote.mayChange) return file;
+    if (file && basename(await realpath(link).catch(() => "")) === file.blob) return undefined;
+    await rm(link, { force: true });
+    return file;
+  }
+
+  async function download(file: RemoteFile, options: TransferOptions): Promise<void> {
+    const [blob, link] = [join(remote.blobs, file.blob), local.pathOf(file.name)];
+    try {
+      if ((await statIfPresent(blob))?.size !== file.size) await downloadBlob(remote.http, file, blob, options);
+      // Windows allows symbolic links only to some users.
+      await replaceAtomically(link, (temporary) =>
+        symlink(relative(dirname(link), blob), temporary).catch(() => copyFile(blob, temporary)),
+      );
+    } catch (cause) {
+      if (!(cause instanceof Error && "syscall" in cause)) throw cause;
+      throw new PlanrunError("download_failed", `${file.name} cannot be saved in ${remote.blobs}: ${reasonOf(cause)}`, {
+        cause,
+        hint: "HF_HOME and PLANRUN_CACHE move the caches",
+      });
+    }
+  }
+
+  return {
+    ...local,
+    label: remote.label,
+    origin: remote.origin,
+    isRemote: true,
+    list: remote.list,
+
+    async read(name) {
+      const file = await missing(name);
+      if (file && file.size > MAX_SMALL_FILE_BYTES)
+        throw new PlanrunError(
+          "model_corrupt",
+          `${name} is ${formatBytes(file.size)}, too large to be what its name says`,
+        );
+      if (file) await download(file, { signal });
+      return local.read(name);
+    },
+
+    async open(name) {
+      const file = await missing(name);
+      if (!file) return local.open(name);
+      let cached: ByteSource | undefined;
+      const read: ByteSource["read"] = async (offset, target) => {
+        cached ??= await local.open(name);
+        if (cached) return cached.read(offset, target);
+        let filled = 0;
+        for await (const chunk of resumedBytes(remote.http, file, offset, offset + target.length, signal)) {
+          target.set(chunk, filled);
+          filled += chunk.length;
+        }
+      };
+      return { name, size: file.size, read };
+    },
+
+    async missingBytes(names) {
+      return (await Promise.all(names.map(missing))).reduce((sum, file) => sum + (file?.size ?? 0), 0);
+    },
+
+    async fetch(names, options) {
+      for (const name of names) {
+        const file = await missing(name);
+        if (file) await download(file, options);
+      }
+      await remote.onComplete?.();
+    },
+  };
+}
+
+/** The cached copy alone, for when the server is not to be had. */
+export function offlineFiles({ snapshot, chosenFile, label, origin }: Remote, why: string): ModelFiles {
+  return {
+    ...folderFiles(snapshot, chosenFile),
+    label: `the cached copy of ${label} (${why})`,
+    origin,
+    isRemote: true,
+  };
+}
