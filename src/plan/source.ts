@@ -104,7 +104,7 @@ export function parseSource(
     throw new PlanError([positioned(file, 1, 1, fault("too_large", [], "the plan is larger than 1 MiB"))]);
   const text = normalizeNewlines(original);
   const at = ([from, to]: Span, finding: Finding): Diagnostic => {
-    // A fault at the very end belongs to the last line that has any text.
+    // A fault at the very end belongs to the last line with text on it.
     const offset = Math.min(from, text.trimEnd().length);
     // Counted here, since the parser misses the line breaks inside a token that it cannot read.
     const before = text.slice(0, offset).split("\n");

@@ -112,13 +112,14 @@ function attempt(document: PlanDocument, machine: Machine, model: Model) {
 
 function yamlOf({ document, compromise, program }: Fit, fullContext: number, where: string): string {
   const { bits, context } = compromise;
+  const cut = context < fullContext ? `The context is cut from ${fullContext} tokens to fit. ` : "";
   const reasons: Record<string, string> = {
     device: `The fastest kind of device ${where} that can hold the model.`,
     fallback: "The plan fits there too, should the first device fail.",
     weight_transformation: bits
       ? `The checkpoint's own weights do not fit; at ${bits} bits they take ${formatBytes(regionBytes(program, ["weight"]))}.`
       : "The weights fit as they are, so none loses precision.",
-    limits: `${context < fullContext ? `The context is cut from ${fullContext} tokens to fit. ` : ""}Its state takes ${formatBytes(regionBytes(program, ["state"]))}.`,
+    limits: `${cut}The state takes ${formatBytes(regionBytes(program, ["state"]))}.`,
   };
   const yaml = new Document(document);
   yaml.commentBefore = ` Written by planrun init. It takes ${regionBytes(program)} bytes (${formatBytes(regionBytes(program))}) of device memory.`;

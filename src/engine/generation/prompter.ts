@@ -123,7 +123,8 @@ export class Prompter {
     if (prompt.length >= this.contextTokens) throw this.#tooLong(`${prompt.length} tokens`);
     const index = prompt.findIndex((token) => !(Number.isInteger(token) && token >= 0 && token < vocabularySize));
     if (index < 0) return;
-    const message = `token id ${quote(prompt[index])} at position ${index} is out of range: the vocabulary has ${vocabularySize} tokens, 0 to ${vocabularySize - 1}`;
+    const range = `the vocabulary has ${vocabularySize} tokens, 0 to ${vocabularySize - 1}`;
+    const message = `token id ${quote(prompt[index])} at position ${index} is out of range: ${range}`;
     throw new PlanrunError("input_invalid", message);
   }
 

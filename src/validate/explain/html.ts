@@ -86,7 +86,8 @@ function lifetimePicture({ phase, rows, schedule, lifetimes }: Explanation["vari
   });
   const levels = [0, 0.5, 1].map((share) => {
     const at = y(share * size);
-    return html`<line x1="${left}" x2="${WIDTH}" y1="${at}" y2="${at}"/><text x="${left - 6}" y="${at + 4}" text-anchor="end">${formatBytes(Math.round(share * size))}</text>`;
+    return html`<line x1="${left}" x2="${WIDTH}" y1="${at}" y2="${at}"/>
+      <text x="${left - 6}" y="${at + 4}" text-anchor="end">${formatBytes(Math.round(share * size))}</text>`;
   });
   return html`
     <h3>${phase}, ${rows === 1 ? "1 row" : `up to ${rows} rows`}</h3>
