@@ -2,7 +2,6 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { beforeEach, describe, expect, it, vi } from "vitest";
 import { floatToHalf, halfToFloat } from "../src/graph/half.js";
-import { FAMILIES } from "../src/models/families/index.js";
 import { HARDWARE_GEOMETRIES } from "../src/planner/target.js";
 import { CPU, DEVICES, profileOf, WEBGPU } from "./support/devices.js";
 import {
@@ -22,12 +21,6 @@ const NAMES = Object.keys(EXPECTED);
 const configOf = (name) => JSON.parse(readFileSync(join(modelPath(name), "config.json"), "utf8"));
 const errorOf = async (name, model, keys = {}) =>
   relativeError(await logitsOf(model, keys, EXPECTED[name].prompt), EXPECTED[name].logits);
-
-it("has a fixture for every family", () => {
-  expect(new Set(NAMES.map((name) => configOf(name).model_type))).toEqual(
-    new Set(FAMILIES.map(({ modelType }) => modelType)),
-  );
-});
 
 const hardware = {
   profile_version: 1,

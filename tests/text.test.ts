@@ -27,7 +27,7 @@ describe.each(["llama-tied", "llama-biased"])("the tokenizer of %s", async (name
   it("applies the chat template with one BOS, and finds the token that ends a turn", () => {
     const format = new ChatFormat(tokenizer.chatTemplate, tokenizer);
     expect(format.encode(messages)).toEqual(chat);
-    expect(format.endOfTurn()).toBe(tokenizer.idOf("</turn>"));
+    expect([format.endOfTurn()]).toEqual(tokenizer.encode("</turn>", false));
     expect(tokenizer.encode("<s>the", true).filter((token) => token === 0)).toHaveLength(1);
   });
 

@@ -20,7 +20,6 @@ describe("the device stage", () => {
   it.each([
     [{ topology: { data: 2 } }, "/topology/data"],
     [{ residency: { mode: "layerwise_host", device_layer_window: 1 } }, "/residency/mode"],
-    [{ weight_transformation: { mode: "mx_fp4" } }, "/weight_transformation/mode"],
     [{ drafting: { mode: "prompt_lookup", max_draft_tokens: 2 } }, "/drafting/mode"],
     [{ expert_cache: {} }, "/expert_cache"],
     [{ prepared_checkpoint_cache: { directory: "d", max_bytes: 1 } }, "/prepared_checkpoint_cache"],

@@ -47,7 +47,9 @@ export class Placement {
     const placement = new Placement(host, plan, model, options);
     const chain = candidates(data, await localMachine(host, plan), model.graph);
     placement.#chain =
-      data.device_policy?.strategy === "benchmark" ? (await placement.#measured([...chain])).values() : chain;
+      data.device_policy?.strategy === "benchmark" && !model.graph.scoring
+        ? (await placement.#measured([...chain])).values()
+        : chain;
     await placement.#advance(undefined, options.signal);
     return placement;
   }
@@ -100,7 +102,7 @@ export class Placement {
   }
 
   #load(candidate: Candidate, signal: AbortSignal | undefined): Promise<Seat> {
-    return loadSeat(this.#host, this.#model, candidate, this.#plan.requiredDeviceCapabilities.features, {
+    return loadSeat(this.#host, internalsOf(this.#plan).data, this.#model, candidate, {
       ...this.#options,
       signal,
     });

@@ -1,7 +1,10 @@
 import type { Host, TransferOptions } from "../host/host.js";
 import type { DeviceProfile, DeviceSpec } from "../host/profile.js";
 import type { Model } from "../models/model.js";
+import type { PlanData } from "../plan/schema.js";
+import { boundsOf } from "../planner/plan-model.js";
 import type { Program } from "../planner/program.js";
+import { retentionOf } from "../planner/retention.js";
 import type { Candidate } from "../validate/chain.js";
 import { Device } from "./device.js";
 import { Executor } from "./executor.js";
@@ -18,11 +21,12 @@ export interface Seat {
 /** Loads a model on a candidate that passed. Weights are downloaded last, once all else is known to work. */
 export async function loadSeat(
   host: Host,
+  plan: PlanData,
   model: Model,
   { spec, profile, program }: Candidate,
-  features: readonly string[] | undefined,
   options: TransferOptions,
 ): Promise<Seat> {
+  const { features } = plan.required_device_capabilities;
   const device = await Device.open(host, profile as DeviceProfile, { features, onNotice: options.onNotice });
   try {
     const store = await WeightStore.allocate(host, device, program as Program);
@@ -32,7 +36,7 @@ export async function loadSeat(
       options,
     );
     await store.load(model.params, options);
-    return { spec, device, sequence: new Sequence(executor, 0) };
+    return { spec, device, sequence: new Sequence(executor, 0, retentionOf(model.graph, boundsOf(plan, model.graph))) };
   } catch (error) {
     await device.dispose();
     throw error;

@@ -1,6 +1,8 @@
-import { interleave, quantizeAffine } from "../graph/codec.js";
+import { interleave } from "../graph/codec.js";
 import { isPacked, type Matrix, roundUp, sameFormat, storedArrays, storedBytes, storedRows } from "../graph/format.js";
-import { type LazyParam, lazyArray, lazyTable, lazyTranspose, type ParamData } from "../graph/param.js";
+import { type LazyParam, lazyArray, lazyTranspose, type ParamData } from "../graph/param.js";
+import { quantize } from "../graph/quantize.js";
+import { lazyTable } from "../graph/table.js";
 import { invariant, PlanrunError } from "../host/errors.js";
 import type { Host, TransferOptions } from "../host/host.js";
 import { FLUSH_BYTES, rowsPerUpload } from "../planner/host-memory.js";
@@ -49,7 +51,7 @@ class Uploader {
     if (!sameFormat(stored.format, plain.format)) {
       invariant(!isPacked(stored.format), `${leaf.name} is already packed another way`);
       packed = this.#array("quantized", plain);
-      if (!quantizeAffine(stored, bytes, plain.format, packed)) {
+      if (!quantize(stored, bytes, plain.format, packed)) {
         throw new PlanrunError(
           "model_corrupt",
           `the tensor "${leaf.name}" cannot be quantized: it has a value that is NaN, infinite or beyond 65504`,
@@ -127,7 +129,7 @@ export class WeightStore {
 }
 
 function sourceOf({ leaf, format, rows, columns }: Piece, params: ReadonlyMap<string, ParamData>): LazyParam {
-  if (leaf.kind === "table") return lazyTable(leaf.recipe, [rows, columns]);
+  if (leaf.kind === "table") return lazyTable(leaf.recipe, [rows, columns], (name) => params.get(name) as LazyParam);
   const data = params.get(leaf.name);
   if (!data) throw new PlanrunError("input_invalid", `the param "${leaf.name}" has not been set`);
   const transposed = leaf.kind === "param" && leaf.transposed;

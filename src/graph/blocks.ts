@@ -1,12 +1,14 @@
 import type { Format } from "./format.js";
+import type { TableRecipe } from "./table.js";
 
 /** What an axis of a weight means. Sharding splits by these, and never needs to know the family. */
-export type Axis = "hidden" | "heads" | "kv_heads" | "mlp" | "vocabulary" | "positions";
+export type Axis =
+  "hidden" | "heads" | "kv_heads" | "mlp" | "vocabulary" | "positions" | "experts" | "channels" | "taps" | "head_size";
 
 export interface Weight {
   /** The param that holds it. Two weights with one name are tied. */
   readonly name: string;
-  /** A matrix is [outputs, inputs]. */
+  /** A matrix is [outputs, inputs], and a stack of experts [experts, outputs, inputs]. */
   readonly shape: readonly number[];
   readonly axes: readonly Axis[];
   /** As the checkpoint stores it. */
@@ -23,6 +25,14 @@ export interface Norm {
   readonly epsilon: number;
   readonly weight: Weight;
   readonly bias?: Weight;
+  /** The checkpoint stores the weight less 1. */
+  readonly zeroCentred?: boolean;
+}
+
+/** Rotary embedding of a head's first values, two for each frequency. `long` serves sequences longer than its `after`. */
+export interface Rotary extends Omit<TableRecipe, "kind"> {
+  /** A pair is two neighbours, and not one value from each half. */
+  readonly adjacent?: boolean;
 }
 
 export type Activation = "silu" | "gelu" | "gelu_tanh" | "relu";
@@ -37,50 +47,97 @@ export interface EmbeddingBlock extends BlockBase {
   readonly kind: "embedding";
   readonly tokens: Weight;
   readonly positions?: Weight;
+  /** Multiplies a token's row. */
+  readonly scale?: number;
 }
 
-/** hidden + output(attention(norm(hidden))) */
-export interface AttentionBlock extends BlockBase {
-  readonly kind: "attention";
+/** hidden + postNorm(f(norm(hidden))) */
+interface ResidualBlock extends BlockBase {
   readonly norm: Norm;
+  readonly postNorm?: Norm;
+}
+
+/** output(attention(query, key, value) * sigmoid(gate)) */
+export interface AttentionBlock extends ResidualBlock {
+  readonly kind: "attention";
+  readonly gate?: Projection;
+  /** Of each head, before it is rotated. */
+  readonly queryNorm?: Norm;
+  readonly keyNorm?: Norm;
   readonly query: Projection;
   readonly key: Projection;
   readonly value: Projection;
   readonly output: Projection;
   readonly heads: number;
   readonly scale: number;
-  readonly ropeFrequencies?: readonly number[];
+  readonly rotary?: Rotary;
   /** What the block keeps per position. With a window, it keeps the last `window` positions only. */
   readonly state: { readonly kind: "kv"; readonly heads: number; readonly headSize: number; readonly window?: number };
 }
 
-/** hidden + down(activation(gate) * up), or without a gate, hidden + down(activation(up)); both of norm(hidden). */
-export interface MlpBlock extends BlockBase {
+/** output(outputNorm(the gated delta rule over the convolution of mixed) * silu(gate)) */
+export interface DeltaBlock extends ResidualBlock {
+  readonly kind: "delta";
+  /** Queries, keys and values, one after another. */
+  readonly mixed: Projection;
+  /** [channels, taps], the oldest tap first. */
+  readonly convolution: Weight;
+  /** Its sigmoid is how strongly a head stores the new value. */
+  readonly strength: Projection;
+  /** A head's state is multiplied by exp(rate * softplus(step)). */
+  readonly step: Projection;
+  readonly rate: Weight;
+  /** The checkpoint stores log(-rate). */
+  readonly rateIsLogarithm: boolean;
+  readonly gate: Projection;
+  readonly outputNorm: Norm;
+  readonly output: Projection;
+  readonly keyHeads: number;
+  /** Head h reads the key head h % keyHeads. Otherwise neighbouring heads share one. */
+  readonly tiled: boolean;
+  readonly state: {
+    readonly kind: "recurrent";
+    readonly heads: number;
+    readonly keySize: number;
+    readonly valueSize: number;
+  };
+}
+
+/** down(activation(gate) * up), or without a gate, down(activation(up)) */
+export interface MlpBlock extends ResidualBlock {
   readonly kind: "mlp";
-  readonly norm: Norm;
   readonly activation: Activation;
   readonly gate?: Projection;
   readonly up: Projection;
   readonly down: Projection;
 }
 
+/** The gated MLPs of the `active` experts that the router scores highest, mixed by the softmax of their scores. */
+export interface ExpertsBlock extends ResidualBlock {
+  readonly kind: "experts";
+  readonly router: Weight;
+  readonly active: number;
+  /** The softmax is over the active experts alone. */
+  readonly renormalize: boolean;
+  readonly activation: Activation;
+  readonly gate: Weight;
+  readonly up: Weight;
+  readonly down: Weight;
+}
+
 export interface HeadBlock extends BlockBase {
   readonly kind: "head";
   readonly norm: Norm;
   readonly projection: Projection;
+  /** Logits become softCap * tanh(logit / softCap). */
+  readonly softCap?: number;
 }
 
-export type Block = EmbeddingBlock | AttentionBlock | MlpBlock | HeadBlock;
+export type Block = EmbeddingBlock | AttentionBlock | DeltaBlock | MlpBlock | ExpertsBlock | HeadBlock;
 
-export function weightsOf(block: Block): Weight[] {
-  if (block.kind === "embedding") return block.positions ? [block.tokens, block.positions] : [block.tokens];
-  const projections =
-    block.kind === "attention"
-      ? [block.query, block.key, block.value, block.output]
-      : block.kind === "mlp"
-        ? [block.gate, block.up, block.down]
-        : [block.projection];
-  return [block.norm, ...projections].flatMap((part) => [part?.weight ?? [], part?.bias ?? []].flat());
+export function weightsOf(part: object): Weight[] {
+  if ("axes" in part) return [part as Weight];
+  return Object.values(part).flatMap((inner) => (typeof inner === "object" ? weightsOf(inner) : []));
 }
 
 /** HIR: a language model as a chain of blocks, from tokens to logits. */
@@ -90,4 +147,6 @@ export interface HirModule {
   readonly vocabularySize: number;
   /** The longest sequence that the model was made for. */
   readonly contextTokens: number;
+  /** The model scores given tokens, and chooses none. */
+  readonly scoring?: boolean;
 }

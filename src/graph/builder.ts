@@ -13,7 +13,8 @@ export interface Tensor extends TensorType {
 /** A number stands for a constant of the other operand's type. */
 type Operand = Tensor | number;
 
-type AttrsArgument<Name extends OpName> = keyof AttrsOf<Name> extends never ? [] : [attrs: AttrsOf<Name>];
+type AttrsArgument<Name extends OpName> =
+  object extends AttrsOf<Name> ? [attrs?: AttrsOf<Name>] : [attrs: AttrsOf<Name>];
 
 function refuse(message: string): never {
   throw new PlanrunError("graph_invalid", message);

@@ -9,16 +9,20 @@ import {
   roundUp,
   storedArrays,
 } from "./format.js";
-import { bfloatToFloat, floatToHalf, halfToFloat, MAX_HALF } from "./half.js";
+import { bfloatToFloat, floatToHalf, halfToFloat } from "./half.js";
 
 /** Reads the element at a flat index. */
 export type ElementReader = (index: number) => number;
 
-function view<T>(
+export function view<T>(
   type: { new (buffer: ArrayBufferLike, offset: number, length: number): T; BYTES_PER_ELEMENT: number },
   bytes: Uint8Array,
 ): T {
   return new type(bytes.buffer, bytes.byteOffset, Math.floor(bytes.length / type.BYTES_PER_ELEMENT));
+}
+
+export function powerScale(byte: number): number {
+  return byte < 2 ? 0 : 2 ** (byte - 128);
 }
 
 function packedReader(format: PackedFormat, { rows, columns }: Matrix, bytes: Uint8Array): ElementReader {
@@ -36,9 +40,9 @@ function packedReader(format: PackedFormat, { rows, columns }: Matrix, bytes: Ui
       const byte = bytes[offset + row * rowBytes + ((column - inBlock) * width) / 8 + (inBlock % (4 * width))];
       code |= ((byte >> (width * Math.floor(inBlock / (4 * width)))) & ((1 << width) - 1)) << shift;
     }
-    const group = scales.offset / 2 + Math.floor(index / format.groupSize) * perGroup;
-    let scale = halfToFloat(halves[group]);
-    let bias = format.bias ? halfToFloat(halves[group + 1]) : 0;
+    const at = scales.offset + Math.floor(index / format.groupSize) * scales.unitBytes;
+    let scale = format.powerScales ? powerScale(bytes[at]) : halfToFloat(halves[at / 2]);
+    let bias = format.bias ? halfToFloat(halves[at / 2 + 1]) : 0;
     if (subScales && format.subGroupSize) {
       const subGroup = subScales.offset + Math.floor(index / format.subGroupSize) * perGroup;
       scale *= signed[subGroup];
@@ -116,72 +120,4 @@ export function interleave(
         to[first + unit * BAND_ROWS] = row < rows ? from[row * perRow + unit] : 0;
     }
   }
-}
-
-/** The format that `quantizeAffine` writes. */
-export function affineFormat(bits: number, groupSize: number): PackedFormat {
-  return { bits, groupSize, bias: true };
-}
-
-/** Reads whole rows as f32 into one reused array. The commonest format gets a loop with no call in it. */
-function rowReader(matrix: Matrix, bytes: Uint8Array): (row: number) => Float32Array {
-  const { format, columns } = matrix;
-  const [read, halves] = [elementReader(matrix, bytes), view(Uint16Array, bytes)];
-  const values = new Float32Array(columns);
-  const bits = new Int32Array(values.buffer);
-  return (row) => {
-    const start = row * columns;
-    if (format === "bf16") for (let i = 0; i < columns; i++) bits[i] = halves[start + i] << 16;
-    else for (let i = 0; i < columns; i++) values[i] = read(start + i);
-    return values;
-  };
-}
-
-/** Sets a group's codes, and gives its f16 scale and bias as one word; or nothing, if a value is NaN or beyond f16. */
-function quantizeGroup(
-  values: Float32Array,
-  start: number,
-  end: number,
-  lastCode: number,
-  codes: Uint8ClampedArray,
-): number | undefined {
-  let low = values[start];
-  let high = low;
-  let sum = 0;
-  for (let i = start; i < end; i++) {
-    const value = values[i];
-    sum += value;
-    if (value < low) low = value;
-    if (value > high) high = value;
-  }
-  if (Number.isNaN(sum) || low < -MAX_HALF || high > MAX_HALF) return undefined;
-  const [scaleBits, biasBits] = [floatToHalf((high - low) / lastCode), floatToHalf(low)];
-  const bias = halfToFloat(biasBits);
-  const inverse = scaleBits === 0 ? 0 : 1 / halfToFloat(scaleBits);
-  for (let i = start; i < end; i++) codes[i] = Math.min(((values[i] - bias) * inverse + 0.5) | 0, lastCode);
-  return scaleBits | (biasBits << 16);
-}
-
-/**
- * Quantizes a float matrix so that each group's least and greatest weight fall on the first and last code. Codes are
- * chosen against the scale and bias as f16 stores them. Returns false if a weight is not finite or is beyond f16.
- */
-export function quantizeAffine(source: Matrix, bytes: Uint8Array, format: PackedFormat, target: Uint8Array): boolean {
-  const { rows, columns } = source;
-  const layout = packedLayout(format, rows, columns);
-  const readRow = rowReader(source, bytes);
-  const words = view(Int32Array, target);
-  const codes = new Uint8ClampedArray(roundUp(columns, BLOCK_CODES));
-  const codeBytes = new Uint8Array(codes.buffer);
-  let at = layout.scales.offset / 4;
-  for (let row = 0; row < rows; row++) {
-    const values = readRow(row);
-    for (let start = 0; start < columns; start += format.groupSize) {
-      const word = quantizeGroup(values, start, start + format.groupSize, (1 << format.bits) - 1, codes);
-      if (word === undefined) return false;
-      words[at++] = word;
-    }
-    packCodes(layout, row, codeBytes, target);
-  }
-  return true;
 }

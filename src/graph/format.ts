@@ -15,7 +15,8 @@ export type DenseFormat = DType | "f16" | "bf16";
  * - One per bit plane. A code's bits are cut into planes of width 8, 4, 2 or 1, lowest bits in the widest plane. A block
  *   of 32 codes takes 4w bytes of a plane of width w: code i is in byte i % 4w, at bit w * floor(i / 4w). One shift and
  *   one mask of a 32-bit or 128-bit word therefore give consecutive codes. Rows are padded to whole blocks.
- * - Scales: an f16 per group, each followed by an f16 bias if the format has one.
+ * - Scales: an f16 per group, each followed by an f16 bias if the format has one. With `powerScales`, a byte e per
+ *   group, which stands for 2^(e - 128), or for 0 where that is subnormal.
  * - Sub-scales, if any: an i8 per sub-group, each followed by an i8 sub-bias if the format has a bias.
  *
  * If `interleaved`, every array holds bands of four rows, in which the rows take turns unit by unit: a word of a plane,
@@ -30,8 +31,22 @@ export interface PackedFormat {
   /** 16 or 32. It divides the group. */
   readonly subGroupSize?: number;
   readonly codeTable?: readonly number[];
+  readonly powerScales?: boolean;
   readonly interleaved?: boolean;
 }
+
+export function affineFormat(bits: number, groupSize: number): PackedFormat {
+  return { bits, groupSize, bias: true };
+}
+
+/** E2M1 values under a shared power of two. The table holds them doubled, so that they are integers. */
+export const MX_FP4 = {
+  bits: 4,
+  groupSize: 32,
+  bias: false,
+  codeTable: [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12],
+  powerScales: true,
+} as const satisfies PackedFormat;
 
 export const BAND_ROWS = 4;
 
@@ -53,7 +68,8 @@ export function elementBytes(format: DenseFormat): number {
 }
 
 export function formatName(format: Format): string {
-  return isPacked(format) ? `q${format.bits}g${format.groupSize}` : format;
+  if (!isPacked(format)) return format;
+  return format.powerScales ? "mx_fp4" : `q${format.bits}g${format.groupSize}`;
 }
 
 export function sameFormat(left: Format, right: Format): boolean {
@@ -112,7 +128,8 @@ export function packedLayout(format: PackedFormat, rows: number, columns: number
     shift: format.bits & ~(2 * width - 1),
   }));
   const perGroup = format.bias ? 2 : 1;
-  const scales = append((columns / format.groupSize) * perGroup * 2, perGroup * 2);
+  const scaleBytes = format.powerScales ? 1 : 2 * perGroup;
+  const scales = append((columns / format.groupSize) * scaleBytes, scaleBytes);
   const subScales = format.subGroupSize ? append((columns / format.subGroupSize) * perGroup, perGroup) : undefined;
   return { planes, scales, subScales, bytes };
 }

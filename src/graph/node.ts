@@ -3,7 +3,7 @@ import { formatShape } from "./dim.js";
 import type { Format } from "./format.js";
 import { type OpName, opNamed } from "./ops/index.js";
 import type { TensorType } from "./ops/op.js";
-import type { TableRecipe } from "./param.js";
+import type { TableRecipe } from "./table.js";
 
 /** Where a leaf's value comes from. */
 export type Leaf =

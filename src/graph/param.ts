@@ -48,32 +48,3 @@ export function lazyTranspose(data: TensorArray, shape: readonly number[], forma
     },
   };
 }
-
-/** How to compute a constant tensor on the host. It is data, so that a Program can carry it. */
-export interface TableRecipe {
-  readonly kind: "rope";
-  /** Radians per position, for each pair of a head's values. */
-  readonly frequencies: readonly number[];
-}
-
-/**
- * Row p holds cos and sin of p * frequency, for each frequency in turn. Drivers' `sin` is poor at large angles, so this
- * is not left to a kernel. The angle is rounded to f32, as it was when the models were trained.
- */
-export function lazyTable({ frequencies }: TableRecipe, shape: readonly number[]): LazyParam {
-  return {
-    format: "f32",
-    shape,
-    async read(firstRow, rowCount, target) {
-      const values = new Float32Array(target.buffer, target.byteOffset, rowCount * frequencies.length * 2);
-      let at = 0;
-      for (let position = firstRow; position < firstRow + rowCount; position++) {
-        for (const frequency of frequencies) {
-          const angle = Math.fround(position * frequency);
-          values[at++] = Math.cos(angle);
-          values[at++] = Math.sin(angle);
-        }
-      }
-    },
-  };
-}

@@ -7,6 +7,8 @@ export interface ByteSource {
   readonly size: number;
   /** If present, reading no more than this much of its start is free, and reading more is not. */
   readonly headBytes?: number;
+  /** What a lock keeps of a GGUF header. Reading that in its place is free. */
+  readonly outline?: Uint8Array;
   /** Fills `target` from `offset`, or rejects: it never returns fewer bytes. */
   read(offset: number, target: Uint8Array): Promise<void>;
 }
@@ -45,6 +47,8 @@ export interface ModelFiles {
   digest(name: string, fresh?: boolean): Promise<FileDigest | undefined>;
   /** The weights file, if the user named one. */
   readonly chosenFile?: string;
+  /** The quantization that the user named, as in `org/repo:Q4_K_M`. */
+  readonly tag?: string;
   list(): Promise<string[]>;
   /** A whole small file, or `undefined` if the model has none of that name. */
   read(name: string): Promise<Uint8Array | undefined>;
@@ -57,7 +61,7 @@ export interface ModelFiles {
 }
 
 export interface ModelReference {
-  /** A folder, a file, a URL, or a hub id with an optional `@revision`. */
+  /** A folder, a file, a URL, or a hub id with an optional `@revision` and `:quantization`. */
   readonly source: string;
   readonly revision?: string;
   readonly file?: string;

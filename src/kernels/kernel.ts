@@ -1,4 +1,6 @@
 import type { Matrix } from "../graph/format.js";
+import type { RouteAttrs, Routing } from "../graph/ops/experts.js";
+import type { DeltaAttrs } from "../graph/ops/recurrent.js";
 import type { ScalarCode } from "../graph/scalar.js";
 import { digestText } from "../host/digest.js";
 import type { AttentionGeometry, LinearGeometry } from "../host/profile.js";
@@ -76,6 +78,54 @@ export interface LinearKernel extends KernelBase {
   readonly staged?: number;
   readonly sections: readonly Section[];
   readonly geometry: LinearGeometry;
+  /** For experts. The kernel's rows are then pairs, and a tap's weight row counts from the expert's first. */
+  readonly routing?: Routing & {
+    /** The operand that is the table of routes. */
+    readonly routes: number;
+    /** How many pairs read each row of the input. */
+    readonly pairsPerInput: number;
+  };
+}
+
+/** The rows of one matrix in a weight operand, which for experts holds several. */
+export function matrixRows({ operands, routing }: LinearKernel, operand: number): number {
+  return operands[operand].rows / (routing?.held ?? 1);
+}
+
+export interface RouteKernel extends KernelBase, RouteAttrs {
+  readonly kind: "route";
+  readonly ports: readonly [scores: number, routes: number];
+  readonly threads: number;
+}
+
+export interface ConvolutionKernel extends KernelBase {
+  readonly kind: "convolution";
+  readonly ports: readonly [
+    state: number,
+    input: number,
+    taps: number,
+    slots: number,
+    positions: number,
+    result: number,
+  ];
+  readonly capacity: number;
+  readonly threads: number;
+}
+
+export interface DeltaKernel extends KernelBase, DeltaAttrs {
+  readonly kind: "delta";
+  readonly ports: readonly [
+    state: number,
+    mixed: number,
+    decay: number,
+    strength: number,
+    slots: number,
+    positions: number,
+    result: number,
+  ];
+  readonly heads: number;
+  readonly valueSize: number;
+  readonly threads: number;
 }
 
 export interface AttentionKernel extends KernelBase {
@@ -119,7 +169,15 @@ export interface SampleKernel extends KernelBase {
 }
 
 /** What a kernel computes, for any backend to turn into code. It holds no address, so all layers share it. */
-export type KernelDescription = MapKernel | ReduceKernel | LinearKernel | AttentionKernel | SampleKernel;
+export type KernelDescription =
+  | MapKernel
+  | ReduceKernel
+  | LinearKernel
+  | AttentionKernel
+  | SampleKernel
+  | RouteKernel
+  | ConvolutionKernel
+  | DeltaKernel;
 
 export type Kernel = KernelDescription & {
   /** A digest of the description. */

@@ -34,7 +34,9 @@ export class ChatFormat {
       throw new PlanrunError("input_invalid", "messages must be a list of one or more { role, content }, both text");
     }
     try {
-      return this.#tokenizer.encode(this.#render(messages, variables, true), false);
+      const tokens = this.#tokenizer.encode(this.#render(messages, variables, true), false);
+      const { chatStart } = this.#tokenizer;
+      return chatStart === undefined || tokens[0] === chatStart ? tokens : [chatStart, ...tokens];
     } catch (error) {
       throw new PlanrunError("input_invalid", `the chat template refused the messages: ${messageOf(error)}`);
     }

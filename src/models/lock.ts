@@ -20,7 +20,10 @@ const lockedModel = z
     directory: z.string().optional().describe("Where pull --to put the files, from the lock's folder."),
     files: z.record(
       fileDigestSchema
-        .extend({ head: z.string().optional().describe("In base64, as much of its start as validation reads.") })
+        .extend({
+          head: z.string().optional().describe("In base64, as much of its start as validation reads."),
+          outline: z.string().optional().describe("In base64, a GGUF header without its tokenizer's long entries."),
+        })
         .strict(),
     ),
     absent: z.array(z.string()).describe("Files that would be read if they were there."),

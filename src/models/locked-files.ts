@@ -16,17 +16,18 @@ export function lockIdentities(
   { reference, base }: Named,
 ): Pick<LockedModel, "source" | "revision" | "file">[] {
   const { source, revision, file } = reference;
-  const [name, inline] = isUrl(source) ? [withoutSecrets(source)] : source.split("@");
+  const [, repository, inline, tag] = /^([^@]*)(?:@([^:]*))?(.*)$/s.exec(source) as RegExpExecArray;
   return [
     { source: disk.relative(folder, disk.resolve(base, source)), file },
-    { source: name, revision: revision ?? inline, file },
+    isUrl(source)
+      ? { source: withoutSecrets(source), revision, file }
+      : { source: repository + tag, revision: revision ?? inline, file },
   ];
 }
 
-function headOf(entry: LockedModel, name: string): Uint8Array | undefined {
-  const head = entry.files[name]?.head;
-  if (head === undefined) return undefined;
-  const text = atob(head);
+function fromBase64(encoded: string | undefined): Uint8Array | undefined {
+  if (encoded === undefined) return undefined;
+  const text = atob(encoded);
   const bytes = new Uint8Array(text.length);
   for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
   return bytes;
@@ -77,7 +78,8 @@ function lockedFiles(
         ? { source: folder }
         : { source: entry.source, revision: entry.commit, directory: folder },
     isRemote: available?.isRemote ?? true,
-    chosenFile: available?.chosenFile ?? entry.file,
+    // A model that is one file is that file, whatever its name.
+    chosenFile: available?.chosenFile ?? entry.file ?? (names.length === 1 ? names[0] : undefined),
     checkPresent: async () => available && check([...names, ...entry.absent], available.isRemote),
     pathOf: (name) => real().pathOf(name),
     list: async () => names,
@@ -87,7 +89,7 @@ function lockedFiles(
 
     async read(name) {
       if (!isLocked(name)) return undefined;
-      const head = headOf(entry, name);
+      const head = fromBase64(entry.files[name].head);
       if (head?.length === entry.files[name].size) return head;
       await fetch([name], options);
       return real().read(name);
@@ -95,7 +97,7 @@ function lockedFiles(
 
     async open(name) {
       if (!isLocked(name)) return undefined;
-      const head = headOf(entry, name) ?? new Uint8Array();
+      const head = fromBase64(entry.files[name].head) ?? new Uint8Array();
       // Opened now if it is here, so that a change after its check is noticed.
       let source: ByteSource | undefined = checked.has(name) ? await real().open(name) : undefined;
       const read: ByteSource["read"] = async (offset, target) => {
@@ -104,7 +106,13 @@ function lockedFiles(
         source ??= await real().open(name);
         return source?.read(offset, target);
       };
-      return { name, size: entry.files[name].size, headBytes: head.length, read };
+      return {
+        name,
+        size: entry.files[name].size,
+        headBytes: head.length,
+        outline: fromBase64(entry.files[name].outline),
+        read,
+      };
     },
 
     missingBytes: async (wanted) =>

@@ -1,26 +1,9 @@
 import { elementCount, formatShape } from "../graph/dim.js";
-import type { DenseFormat } from "../graph/format.js";
-import { PlanrunError } from "../host/errors.js";
+import type { PlanrunError } from "../host/errors.js";
 import type { ByteSource } from "../host/host.js";
 import { isRecord, quote } from "../host/text.js";
 import { parseJsonObject, refuseLfsPointer } from "./json.js";
-
-/** A tensor's place in a checkpoint file. */
-export interface StoredTensor {
-  /** The file's own name for the type. */
-  readonly dtype: string;
-  /** Absent for a type that planrun does not read. */
-  readonly format?: DenseFormat;
-  readonly shape: readonly number[];
-  readonly source: ByteSource;
-  readonly offset: number;
-}
-
-const FORMATS = new Map<string, [DenseFormat, number]>([
-  ["F32", ["f32", 4]],
-  ["F16", ["f16", 2]],
-  ["BF16", ["bf16", 2]],
-]);
+import { corruptFile, FLOAT_ENCODINGS, misplaced, type StoredTensor } from "./stored.js";
 
 /** The format's own limit. */
 const MAX_HEADER_BYTES = 100_000_000;
@@ -35,8 +18,7 @@ function isCounts(value: unknown): value is number[] {
 export async function readSafetensorsHeader(
   source: ByteSource,
 ): Promise<{ tensors: Map<string, StoredTensor>; headerBytes: number }> {
-  const corrupt = (reason: string): PlanrunError =>
-    new PlanrunError("model_corrupt", `${source.name} ${reason}`, { hint: "download or copy the file again" });
+  const corrupt = (reason: string): PlanrunError => corruptFile(source, reason);
   let head = new Uint8Array(Math.min(source.size, source.headBytes ?? FIRST_READ_BYTES));
   await source.read(0, head);
   refuseLfsPointer(source.name, head);
@@ -68,24 +50,16 @@ export async function readSafetensorsHeader(
       throw corrupt(`has a malformed entry for the tensor ${quote(name)}`);
     }
     const [start, end] = offsets;
-    const [format, width] = FORMATS.get(dtype) ?? [];
-    if (width !== undefined && elementCount(shape) * width !== end - start) {
+    const encoding = FLOAT_ENCODINGS.get(dtype);
+    if (encoding && elementCount(shape) * encoding.blockBytes !== end - start) {
       throw corrupt(
         `gives the tensor ${quote(name)} ${end - start} bytes, which is not ${dtype} of shape ${formatShape(shape)}`,
       );
     }
-    if (end > start) spans.push({ name, start, end });
-    tensors.set(name, { dtype, format, shape, source, offset: dataStart + start });
+    if (end > start) spans.push({ name, start: dataStart + start, end: dataStart + end });
+    tensors.set(name, { dtype, encoding, shape, source, offset: dataStart + start });
   }
-  spans.sort((a, b) => a.start - b.start);
-  for (const [index, { name, start, end }] of spans.entries()) {
-    if (dataStart + end > source.size) {
-      throw corrupt(
-        `is cut short: the tensor ${quote(name)} ends at byte ${dataStart + end}, and the file has ${source.size}`,
-      );
-    }
-    if (index > 0 && start < spans[index - 1].end)
-      throw corrupt(`has overlapping tensors ${quote(spans[index - 1].name)} and ${quote(name)}`);
-  }
+  const fault = misplaced(spans, source.size);
+  if (fault) throw corrupt(fault);
   return { tensors, headerBytes: dataStart };
 }

@@ -8,8 +8,11 @@ export interface Tokenizer {
   encode(text: string, framed: boolean): number[];
   /** Leaves out special tokens, and the ids of a vocabulary that is padded beyond the tokenizer. */
   decode(tokens: readonly number[]): string;
-  idOf(token: string): number | undefined;
   isSpecial(id: number): boolean;
+  /** Tokens that end a reply, beyond those that the model's config lists. */
+  readonly endTokens: readonly number[];
+  /** The token that a chat must start with, whether or not its template writes it. */
+  readonly chatStart?: number;
   /** `bos_token` and its like, which templates use. */
   readonly namedTokens: Readonly<Record<string, string>>;
   readonly chatTemplate: string | undefined;
@@ -93,7 +96,7 @@ export async function readTokenizer(files: ModelFiles): Promise<Tokenizer | unde
       const visible = tokens.filter((id) => !special.has(id) && backing.id_to_token(id) !== undefined);
       return visible.length === 0 ? "" : backing.decode(visible, { clean_up_tokenization_spaces: false });
     },
-    idOf: (token) => backing.token_to_id(token),
+    endTokens: [backing.token_to_id(namedTokens.eos_token)].filter((token) => token !== undefined),
     isSpecial: (id) => special.has(id),
     namedTokens,
     chatTemplate: await readChatTemplate(files, config),

@@ -1,94 +1,98 @@
 import type { Axis, Projection, Weight } from "../graph/blocks.js";
 import { formatShape, sameShape } from "../graph/dim.js";
-import { type DenseFormat, elementBytes } from "../graph/format.js";
 import type { LazyParam } from "../graph/param.js";
 import { PlanrunError } from "../host/errors.js";
 import { quote } from "../host/text.js";
-import type { StoredTensor } from "./safetensors.js";
+import { columnReader, type RowMap, rowReader } from "./rows.js";
+import type { Encoding, StoredTensor } from "./stored.js";
 
 /** An axis of a weight: what it means, and its size by the config. */
 export type Extent = readonly [axis: Axis, size: number];
 
+/** Some of a stored tensor's outputs: from `start`, `run` of every `stride`, or without those, all that the weight has. */
+export interface Part {
+  /** How many outputs the stored tensor has. */
+  readonly of: number;
+  readonly start: number;
+  readonly run?: number;
+  readonly stride?: number;
+}
+
 export interface View {
   /** The checkpoint stores the matrix as [inputs, outputs]. */
   readonly transposed?: boolean;
-  /** The weight is part `index` of `count` equal runs of outputs that the checkpoint stores together. */
-  readonly part?: readonly [index: number, count: number];
+  /** The stored shape, where it has axes of size 1 that the weight does not. */
+  readonly stored?: readonly number[];
+  readonly part?: Part;
 }
 
-const TRANSPOSE_BLOCK_BYTES = 2 ** 20;
-
-/** Reads columns of a stored [depth, width] matrix as rows, a block of stored rows at a time. */
-async function readTransposed(
-  tensor: StoredTensor,
-  size: number,
-  firstColumn: number,
-  count: number,
-  target: Uint8Array,
-): Promise<void> {
-  const [depth, width] = tensor.shape;
-  const Units = size === 2 ? Uint16Array : Uint32Array;
-  const blockRows = Math.min(depth, Math.ceil(TRANSPOSE_BLOCK_BYTES / (width * size)));
-  const block = new Units(blockRows * width);
-  const result = new Units(target.buffer as ArrayBuffer, target.byteOffset, count * depth);
-  for (let start = 0; start < depth; start += blockRows) {
-    const rows = Math.min(blockRows, depth - start);
-    await tensor.source.read(
-      tensor.offset + start * width * size,
-      new Uint8Array(block.buffer, 0, rows * width * size),
-    );
-    for (let column = 0; column < count; column++) {
-      for (let row = 0; row < rows; row++)
-        result[column * depth + start + row] = block[row * width + firstColumn + column];
-    }
-  }
+export interface CheckpointKind {
+  readonly isGguf: boolean;
+  /** What states the model's sizes, for messages. */
+  readonly configName: string;
+  /** The names of the tensor types that can be read. */
+  readonly types: readonly string[];
 }
 
 /** A family takes its weights from here. Each is checked against the config, and becomes a lazy param. */
 export class WeightCatalog {
   readonly params = new Map<string, LazyParam>();
+  readonly isGguf: boolean;
   readonly #tensors: ReadonlyMap<string, StoredTensor>;
+  readonly #kind: CheckpointKind;
+  readonly #taken = new Set<string>();
 
-  constructor(tensors: ReadonlyMap<string, StoredTensor>) {
+  constructor(tensors: ReadonlyMap<string, StoredTensor>, kind: CheckpointKind) {
     this.#tensors = tensors;
+    this.#kind = kind;
+    this.isGguf = kind.isGguf;
   }
 
   has(name: string): boolean {
     return this.#tensors.has(name);
   }
 
-  /** `prefix` if the checkpoint's names carry it. A base model's do not. */
-  prefixInUse(prefix: string): string {
-    return [...this.#tensors.keys()].some((name) => name.startsWith(prefix)) ? prefix : "";
+  untaken(): string[] {
+    return [...this.#tensors.keys()].filter((name) => !this.#taken.has(name));
   }
 
-  take(
-    name: string,
-    extents: readonly Extent[],
-    { transposed = false, part: [index, count] = [0, 1] }: View = {},
-  ): Weight {
+  /** The first of these that the checkpoint's names carry. A base model's carry none. */
+  prefixInUse(...prefixes: string[]): string {
+    const names = [...this.#tensors.keys()];
+    return prefixes.find((prefix) => names.some((name) => name.startsWith(prefix))) ?? "";
+  }
+
+  take(name: string, extents: readonly Extent[], { transposed, stored, part }: View = {}): Weight {
     const shape = extents.map(([, size]) => size);
-    const whole = shape.with(0, shape[0] * count);
-    const [tensor, format] = this.#find(name, transposed ? whole.toReversed() : whole);
-    const size = elementBytes(format);
-    const rowBytes = shape[shape.length - 1] * size;
-    const firstStoredRow = index * (shape.length === 1 ? 1 : shape[0]);
-    const read: LazyParam["read"] = (firstRow, rows, target) =>
-      transposed
-        ? readTransposed(tensor, size, firstStoredRow + firstRow, rows, target)
-        : tensor.source.read(
-            tensor.offset + (firstStoredRow + firstRow) * rowBytes,
-            target.subarray(0, rows * rowBytes),
-          );
-    const paramName = count === 1 ? name : `${name}[${index}]`;
-    this.params.set(paramName, { format, shape, read });
-    return { name: paramName, shape, axes: extents.map(([axis]) => axis), format };
+    const whole = stored ?? (part ? shape.with(Math.max(0, shape.length - 2), part.of) : shape);
+    const [tensor, encoding] = this.#find(name, transposed ? whole.toReversed() : whole);
+    const { start = 0, run = Number.MAX_SAFE_INTEGER, stride = 0 } = part ?? {};
+    const locate: RowMap = (row) => [tensor, start + Math.floor(row / run) * stride + (row % run), run - (row % run)];
+    const read = transposed ? columnReader(tensor, encoding.blockBytes, start) : rowReader(encoding, shape, locate);
+    return this.#add(part ? `${name}[${start}]` : name, extents, encoding, read);
   }
 
-  /** `name.weight`, and `name.bias` if the model has biases. */
-  projection(name: string, outputs: Extent, inputs: Extent, biased: boolean, view: View = {}): Projection {
+  /** One weight from a matrix for each expert. */
+  stack(nameOf: (expert: number | "*") => string, extents: readonly [Extent, Extent, Extent]): Weight {
+    const shape = extents.map(([, size]) => size);
+    const [experts, rows] = shape;
+    const found = Array.from({ length: experts }, (_, expert) => this.#find(nameOf(expert), shape.slice(1)));
+    const [[first, encoding]] = found;
+    const odd = found.findIndex(([{ dtype }]) => dtype !== first.dtype);
+    if (odd >= 0)
+      throw new PlanrunError(
+        "model_unsupported",
+        `the tensor ${quote(nameOf(odd))} is ${found[odd][0].dtype}, and the first expert's is ${first.dtype}`,
+      );
+    const locate: RowMap = (row) => [found[Math.floor(row / rows)][0], row % rows, rows - (row % rows)];
+    return this.#add(nameOf("*"), extents, encoding, rowReader(encoding, shape, locate));
+  }
+
+  /** `name.weight`, and `name.bias` if the model has biases. A GGUF file says that it has by holding them. */
+  projection(name: string, outputs: Extent, inputs: Extent, biased = false, view: View = {}): Projection {
     const weight = this.take(`${name}.weight`, [outputs, inputs], view);
-    return biased ? { weight, bias: this.take(`${name}.bias`, [outputs], { part: view.part }) } : { weight };
+    const hasBias = this.isGguf ? this.has(`${name}.bias`) : biased;
+    return hasBias ? { weight, bias: this.take(`${name}.bias`, [outputs], { part: view.part }) } : { weight };
   }
 
   /** The embedding and the head. If they are tied, a checkpoint may hold either name, and the embedding's wins. */
@@ -97,21 +101,29 @@ export class WeightCatalog {
     return [tokens, tied ? tokens : this.take(head, extents)];
   }
 
-  #find(name: string, shape: readonly number[]): [StoredTensor, DenseFormat] {
+  #add(name: string, extents: readonly Extent[], { format }: Encoding, read: LazyParam["read"]): Weight {
+    const shape = extents.map(([, size]) => size);
+    this.params.set(name, { format, shape, read });
+    return { name, shape, axes: extents.map(([axis]) => axis), format };
+  }
+
+  #find(name: string, shape: readonly number[]): [StoredTensor, Encoding] {
     const tensor = this.#tensors.get(name);
     if (!tensor) throw new PlanrunError("model_corrupt", `the tensor ${quote(name)} is missing from the checkpoint`);
+    const { encoding, dtype } = tensor;
+    const { types, configName } = this.#kind;
     const where = `the tensor ${quote(name)} in ${tensor.source.name}`;
-    if (!tensor.format)
-      throw new PlanrunError(
-        "model_unsupported",
-        `${where} is ${quote(tensor.dtype)}; planrun reads F32, F16 and BF16`,
-      );
+    if (!encoding)
+      throw new PlanrunError("model_unsupported", `${where} is ${quote(dtype)}; planrun reads ${types.join(", ")}`);
     if (!sameShape(tensor.shape, shape)) {
       throw new PlanrunError(
         "model_corrupt",
-        `${where} has shape ${formatShape(tensor.shape)}, but config.json implies ${formatShape(shape)}`,
+        `${where} has shape ${formatShape(tensor.shape)}, but ${configName} implies ${formatShape(shape)}`,
       );
     }
-    return [tensor, tensor.format];
+    if (shape.length === 1 && encoding.repack)
+      throw new PlanrunError("model_unsupported", `${where} is ${quote(dtype)}, and a vector must be of floats`);
+    this.#taken.add(name);
+    return [tensor, encoding];
   }
 }

@@ -26,17 +26,11 @@ export async function openModelFiles(
     return folderFiles(dirname(path), basename(path));
   }
 
-  const [, repository, inlineRevision, quantization] = HUB_ID.exec(source) ?? [];
+  const [, repository, inlineRevision, tag] = HUB_ID.exec(source) ?? [];
   if (repository === undefined) {
     throw new PlanrunError("model_not_found", `the model ${quote(source)} was not found: there is no ${path}`, {
       hint: "a hub model is named as org/repo",
     });
-  }
-  if (quantization !== undefined) {
-    throw new PlanrunError(
-      "model_unsupported",
-      `${quote(`:${quantization}`)} picks a GGUF file, and planrun reads only safetensors`,
-    );
   }
   if (revision !== undefined && (inlineRevision ?? revision) !== revision) {
     throw new PlanrunError(
@@ -45,5 +39,5 @@ export async function openModelFiles(
     );
   }
   const { openHubRepository } = await import("./remote/hub.js");
-  return openHubRepository(repository, revision ?? inlineRevision ?? "main", file, options);
+  return { ...(await openHubRepository(repository, revision ?? inlineRevision ?? "main", file, options)), tag };
 }

@@ -41,6 +41,7 @@ export const CODES = {
   lock_mismatch: "A file of the model differs from the lock, or the lock has no entry for the model.",
   version_too_new: "A later planrun wrote the profile, lock or record.",
   context_too_long: "`limits.context_tokens` is beyond what the model was made for.",
+  already_packed: "`weight_transformation` is set, and the checkpoint is already quantized another way.",
   unknown_activation: "`inspect` names an activation that the model does not have.",
   does_not_fit: "A tensor is larger than the device can bind, or `assert_fusion_clean` found a fusion turned down.",
   over_budget:

@@ -48,7 +48,12 @@ function operationsPerRow(kernel: Kernel): number {
     case "attention":
       return kernel.heads * kernel.operands[kernel.ports[0]].columns * kernel.capacity;
     case "sample":
+    case "route":
       return kernel.operands[kernel.ports[0]].columns;
+    case "convolution":
+      return kernel.operands[kernel.ports[0]].columns * kernel.capacity;
+    case "delta":
+      return 4 * kernel.heads * kernel.valueSize * kernel.keySize;
     default:
       return kernel.columns * kernel.body.code.length;
   }

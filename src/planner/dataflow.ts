@@ -1,5 +1,6 @@
 import { type Format, type Matrix, matrixOf } from "../graph/format.js";
 import type { GraphData, LeafNode, Node } from "../graph/node.js";
+import type { Routing } from "../graph/ops/experts.js";
 import { opNamed } from "../graph/ops/index.js";
 import type { Op } from "../graph/ops/op.js";
 
@@ -10,6 +11,14 @@ export interface Use {
 
 export function opOf(node: Node): Op<object> | undefined {
   return node.op === "leaf" ? undefined : opNamed(node.op);
+}
+
+export function isLinear(node: Node): boolean {
+  return opOf(node)?.kernel === "linear";
+}
+
+export function routingOf(node: Node): Routing | undefined {
+  return node.op === "routed_linear" ? (node.attrs as Routing) : undefined;
 }
 
 /** The questions that passes ask of a graph. */

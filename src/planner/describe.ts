@@ -2,8 +2,10 @@ import { bindDim, elementCount } from "../graph/dim.js";
 import { isPacked, matrixOf, storedBytes } from "../graph/format.js";
 import { Indexing } from "../graph/indexing.js";
 import type { OpNode } from "../graph/node.js";
+import type { RouteAttrs } from "../graph/ops/experts.js";
 import { opNamed } from "../graph/ops/index.js";
 import type { BodyContext } from "../graph/ops/op.js";
+import type { DeltaAttrs } from "../graph/ops/recurrent.js";
 import type { AttentionAttrs } from "../graph/ops/sequence.js";
 import { type Scalar, ScalarBuilder } from "../graph/scalar.js";
 import { PlanrunError } from "../host/errors.js";
@@ -11,7 +13,7 @@ import type { PhaseGeometry } from "../host/profile.js";
 import type { Body, KernelDescription, Operand, Tap } from "../kernels/kernel.js";
 import { stagingOf } from "../kernels/staging.js";
 import type { BoundGraph } from "./binding.js";
-import type { Dataflow } from "./dataflow.js";
+import { type Dataflow, isLinear, routingOf } from "./dataflow.js";
 import { type Cluster, type FusedGroup, membersOf } from "./group.js";
 import type { LirTemplate } from "./template.js";
 
@@ -122,7 +124,11 @@ function buildBody(
       shape: bound.domainOf(id),
       inputShapes: inputs.map((input) => bound.shapeOf(input)),
       read: (input, flat) => valueAt(inputs[input], flat),
-      reduce: (kind, of) => scalars.emit({ op: "reduce", kind }, "f32", [of(element(0))]),
+      reduce(kind, of) {
+        const own =
+          span === 1 ? of(element(0)) : scalars.apply(kind === "sum" ? "add" : kind, of(element(0)), of(element(1)));
+        return scalars.emit({ op: "reduce", kind }, "f32", [own]);
+      },
     };
   };
   const compute = (id: number, at: Scalar): Scalar => {
@@ -163,10 +169,11 @@ type KernelSpecifics = KernelDescription extends infer Each
 
 function describeLinear(context: DescribeContext, table: OperandTable, clusters: readonly Cluster[]): KernelSpecifics {
   const { bound, geometry } = context;
-  const linearOf = ({ members }: Cluster): number => members.find((id) => bound.nodes[id].op === "linear") as number;
+  const linearOf = ({ members }: Cluster): number => members.find((id) => isLinear(bound.nodes[id])) as number;
   const first = linearOf(clusters[0]);
-  const [x] = bound.nodes[first].inputs;
-  const { rows, columns: depth } = matrixOf("f32", bound.shapeOf(x));
+  const [x, , routes] = bound.nodes[first].inputs;
+  const { rows: inputRows, columns: depth } = matrixOf("f32", bound.shapeOf(x));
+  const { rows } = matrixOf("f32", bound.shapeOf(first));
   if (depth === 0) throw new PlanrunError("input_invalid", `node ${first}, linear: the depth is 0`);
   const input = table.of(x);
   const sections = clusters.map((cluster) => {
@@ -178,8 +185,56 @@ function describeLinear(context: DescribeContext, table: OperandTable, clusters:
     depth,
     weights.map((operand) => table.operands[operand].format),
   );
-  const staged = context.stagesInputs ? table.scratch([rows, rowBytes / 4], weights[0]) : undefined;
-  return { kind: "linear", rows: bound.rowsOf(first, rows), input, staged, sections, geometry: geometry.linear };
+  const staged = context.stagesInputs ? table.scratch([inputRows, rowBytes / 4], weights[0]) : undefined;
+  const attrs = routingOf(bound.nodes[first]);
+  const routing = attrs && { ...attrs, routes: table.of(routes), pairsPerInput: rows / inputRows };
+  return {
+    kind: "linear",
+    rows: bound.rowsOf(first, rows),
+    input,
+    staged,
+    sections,
+    geometry: geometry.linear,
+    routing,
+  };
+}
+
+/** A kernel that is one op. Its ports are the op's inputs in order, and then its result. */
+function describeTuned({ bound, geometry }: DescribeContext, table: OperandTable, root: number): KernelSpecifics {
+  const { op, inputs, attrs } = bound.nodes[root] as OpNode;
+  const [first, second] = inputs.map((id) => bound.shapeOf(id));
+  const [leading, heads, size] = bound.shapeOf(root);
+  const ports = [...inputs, root].map((id) => table.of(id));
+  const common = { rows: bound.rowsOf(root, leading), ports: ports as never };
+  const { attention, sample_threads: threads } = geometry;
+  switch (opNamed(op).kernel) {
+    case "attention":
+      return {
+        kind: "attention",
+        ...common,
+        heads,
+        kvHeads: second[2],
+        capacity: second[1],
+        ...(attrs as AttentionAttrs),
+        geometry: attention,
+      };
+    case "route":
+      return { kind: "route", ...common, ...(attrs as RouteAttrs), threads };
+    case "convolution":
+      return { kind: "convolution", ...common, capacity: first[1], threads: attention.threads_per_query };
+    case "delta":
+      return {
+        kind: "delta",
+        ...common,
+        heads,
+        valueSize: size,
+        ...(attrs as DeltaAttrs),
+        threads: attention.threads_per_query,
+      };
+    default:
+      ports.push(table.scratch(first));
+      return { kind: "sample", ...common, capacity: second[1], threads };
+  }
 }
 
 function describeSpecifics(
@@ -193,33 +248,9 @@ function describeSpecifics(
   const node = bound.nodes[root] as OpNode;
   const domain = bound.domainOf(root);
   const [leading = 1] = domain;
-  const ports = (): number[] => [...node.inputs, root].map((id) => table.of(id));
 
-  if (cluster.members.some((id) => bound.nodes[id].op === "linear")) return describeLinear(context, table, clusters);
-  if (node.op === "attention") {
-    const [, capacity, kvHeads] = bound.shapeOf(node.inputs[1]);
-    const [queries, keys, values, slots, positions, result] = ports();
-    const sizes = { heads: domain[1], kvHeads, capacity, ...(node.attrs as AttentionAttrs) };
-    return {
-      kind: "attention",
-      rows: bound.rowsOf(root, leading),
-      ports: [queries, keys, values, slots, positions, result],
-      ...sizes,
-      geometry: geometry.attention,
-    };
-  }
-  if (node.op === "sample") {
-    const [logits, history, draws, settings, result] = ports();
-    const scratch = table.scratch(bound.shapeOf(node.inputs[0]));
-    const [, capacity] = bound.shapeOf(node.inputs[1]);
-    return {
-      kind: "sample",
-      rows: bound.rowsOf(root, leading),
-      ports: [logits, history, draws, settings, result, scratch],
-      capacity,
-      threads: geometry.sample_threads,
-    };
-  }
+  if (cluster.members.some((id) => isLinear(bound.nodes[id]))) return describeLinear(context, table, clusters);
+  if (opNamed(node.op).kernel) return describeTuned(context, table, root);
   if (cluster.reduction) {
     const { perRow } = cluster.reduction;
     const width = bindDim(cluster.reduction.width, bound.dims);
@@ -228,7 +259,7 @@ function describeSpecifics(
     return {
       kind: "reduce",
       rows: bound.rowsOf(root, rows),
-      columns: width,
+      columns: width / cluster.span,
       perRow,
       body,
       threadsPerRow: geometry.reduce_threads,

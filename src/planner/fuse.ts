@@ -2,7 +2,7 @@ import type { Dim } from "../graph/dim.js";
 import type { GraphData } from "../graph/node.js";
 import type { Access } from "../graph/ops/op.js";
 import { MAX_TAPS } from "../kernels/kernel.js";
-import { Dataflow, opOf, type Use } from "./dataflow.js";
+import { Dataflow, isLinear, opOf, routingOf, type Use } from "./dataflow.js";
 import { bindingsOf, externalInputs, type FusedGroup, membersOf } from "./group.js";
 import { distinct, follow, type Reach, SAME } from "./reach.js";
 import type { Target } from "./target.js";
@@ -78,7 +78,7 @@ class Fusion {
     const openByInput = new Map<string, number>();
     for (const cluster of clusters) {
       const [linear] = this.#linearsOf(cluster);
-      const key = linear === undefined ? undefined : `${flow.nodes[linear].inputs[0]} ${flow.nodes[linear].block}`;
+      const key = linear === undefined ? undefined : this.#rowsReadBy(linear);
       const open = key === undefined ? undefined : openByInput.get(key);
       const isReady = (place: number): boolean =>
         externalInputs(flow, cluster.members).every((input) => (placeOf.get(flow.producerOf(input)) ?? -1) < place);
@@ -134,16 +134,19 @@ class Fusion {
       const perRow = reach.kind === "same";
       const aligned = perRow || (reach.kind === "per_row" && reach.width === width);
       const agrees = !cluster.reduction || (cluster.reduction.perRow === perRow && cluster.reduction.width === width);
-      return aligned && agrees && linears.length === 0 && cluster.span === 1
+      return aligned && agrees && linears.length === 0 && (cluster.span === 1 || (!perRow && Number(width) % 2 === 0))
         ? { ...grown, reduction: { perRow, width } }
         : undefined;
     }
     if (kernel !== "linear" || cluster.reduction || (reach.kind !== "same" && reach.kind !== "pair")) return undefined;
+    // With only some of the experts, it leaves rows out, and would do so for its whole cluster.
+    const routing = routingOf(nodes[id]);
+    if (routing && routing.held < routing.experts) return undefined;
     const columns = nodes[id].shape.at(-1);
     const span = reach.kind === "pair" ? 2 : cluster.span;
     const run = reach.kind === "pair" ? reach.width : span;
     const inStep = linears.every(
-      (other) => nodes[other].inputs[0] === nodes[id].inputs[0] && nodes[other].shape.at(-1) === columns,
+      (other) => this.#rowsReadBy(other) === this.#rowsReadBy(id) && nodes[other].shape.at(-1) === columns,
     );
     const divides = run === 1 || Number(columns) % Number(run) === 0;
     return inStep && divides && (linears.length + 1) * span <= MAX_TAPS ? { ...grown, span } : undefined;
@@ -185,7 +188,13 @@ class Fusion {
   }
 
   #linearsOf({ members }: GrowingCluster): number[] {
-    return members.filter((id) => this.#flow.nodes[id].op === "linear");
+    return members.filter((id) => isLinear(this.#flow.nodes[id]));
+  }
+
+  /** Linear ops can share a kernel only if this is the same for them. */
+  #rowsReadBy(id: number): string {
+    const node = this.#flow.nodes[id];
+    return JSON.stringify([node.inputs[0], node.inputs[2], routingOf(node), node.block]);
   }
 }
 

@@ -1,29 +1,40 @@
 import type { HirModule, Weight } from "../graph/blocks.js";
-import { affineFormat } from "../graph/codec.js";
-import { type Format, isPacked } from "../graph/format.js";
+import { affineFormat, type Format, isPacked, MX_FP4, type PackedFormat } from "../graph/format.js";
 import { invariant } from "../host/errors.js";
 import type { DeviceProfile } from "../host/profile.js";
 import type { PlanData } from "../plan/schema.js";
 import { CompilePipeline } from "./pipeline.js";
 import { linkPrograms, type Program } from "./program.js";
+import type { Bounds } from "./retention.js";
 import { targetOf } from "./target.js";
 
 const DEFAULT_CONTEXT_TOKENS = 4096;
+/** Scoring needs the logits of every row of a chunk, which is cut to keep them within this. */
+const SCORING_LOGIT_BYTES = 64 * 2 ** 20;
 
 export function contextTokensOf(plan: PlanData, model: HirModule): number {
   return plan.limits.context_tokens ?? Math.min(model.contextTokens, DEFAULT_CONTEXT_TOKENS);
 }
 
-/** Projections, the embedding and the head are transformed, if the group divides their width. */
-export function transformedFormat(
-  transformation: PlanData["weight_transformation"],
-  { shape, axes, format }: Weight,
-): Format {
-  if (transformation.mode === "preserve_checkpoint") return format;
-  invariant(transformation.mode === "affine", `weight transformation ${transformation.mode} passed validation`);
+/** Projections, experts, the embedding and the head. The other matrices are routers, position tables and taps. */
+export function isTransformable({ axes }: Weight): boolean {
+  return (
+    axes.length === 3 || (axes.length === 2 && axes[0] !== "positions" && axes[0] !== "experts" && axes[1] !== "taps")
+  );
+}
+
+export function packingOf(transformation: PlanData["weight_transformation"]): PackedFormat | undefined {
+  if (transformation.mode === "affine") return affineFormat(transformation.bits, transformation.group_size);
+  return transformation.mode === "mx_fp4" ? MX_FP4 : undefined;
+}
+
+/** A float matrix is transformed if the group divides its width. */
+export function transformedFormat(transformation: PlanData["weight_transformation"], weight: Weight): Format {
+  const { shape, format } = weight;
+  const packing = packingOf(transformation);
   const applies =
-    shape.length === 2 && axes[0] !== "positions" && !isPacked(format) && shape[1] % transformation.group_size === 0;
-  return applies ? affineFormat(transformation.bits, transformation.group_size) : format;
+    packing && isTransformable(weight) && !isPacked(format) && shape[shape.length - 1] % packing.groupSize === 0;
+  return applies ? packing : format;
 }
 
 export function pipelineFor({ compile }: PlanData, device: DeviceProfile): CompilePipeline {
@@ -34,12 +45,17 @@ export function pipelineFor({ compile }: PlanData, device: DeviceProfile): Compi
   });
 }
 
+export function boundsOf(plan: PlanData, model: HirModule): Bounds {
+  const contextTokens = contextTokensOf(plan, model);
+  const scoredRows = model.scoring ? Math.ceil(SCORING_LOGIT_BYTES / (4 * model.vocabularySize)) : contextTokens;
+  return { contextTokens, maxRows: Math.min(plan.limits.prefill_chunk_tokens, contextTokens, scoredRows) };
+}
+
 /** The Program of a language model: one template, specialized for prefill chunks and for decode. */
 export function planModel(plan: PlanData, model: HirModule, device: DeviceProfile): Program {
-  const { batch, prefill_chunk_tokens, kv_dtype } = plan.limits;
+  const { batch, kv_dtype } = plan.limits;
   invariant(kv_dtype !== "q8", "kv_dtype q8 passed validation");
-  const contextTokens = contextTokensOf(plan, model);
-  const chunk = Math.min(prefill_chunk_tokens, contextTokens);
+  const { contextTokens, maxRows: chunk } = boundsOf(plan, model);
   const pipeline = pipelineFor(plan, device);
   const template = pipeline.compileHir(model, {
     contextTokens,
@@ -50,6 +66,8 @@ export function planModel(plan: PlanData, model: HirModule, device: DeviceProfil
     weightFormat: (weight) => transformedFormat(plan.weight_transformation, weight),
   });
   const runtime = ["rows", "outputs"];
+  if (model.scoring)
+    return pipeline.specializeLir(template, { phase: "prefill", dims: { rows: chunk, outputs: chunk }, runtime });
   return linkPrograms([
     pipeline.specializeLir(template, { phase: "prefill", dims: { rows: chunk, outputs: batch }, runtime }),
     pipeline.specializeLir(template, { phase: "decode", dims: { rows: batch, outputs: batch }, runtime }),

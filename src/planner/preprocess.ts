@@ -35,10 +35,10 @@ const interleavePacked: RewriteRule = (graph, node) =>
 /** Updating in place is sound only if nothing else reads the value that is overwritten. */
 function checkUpdates(flow: Dataflow): void {
   for (const [id, node] of flow.nodes.entries()) {
-    if (!opOf(node)?.update) continue;
+    if (!opOf(node)?.update && !opOf(node)?.recurrent) continue;
     const [target] = node.inputs;
     const direct = flow.producerOf(target) === target && flow.uses[target].length === 1 && !flow.outputs.has(target);
-    if (flow.leafOf(id)?.leaf.kind === "state" && direct) continue;
+    if (flow.leafOf(target)?.leaf.kind === "state" && direct) continue;
     throw new PlanrunError("graph_invalid", `node ${id}, ${node.op}: it must update a state that nothing else reads`);
   }
 }
@@ -49,7 +49,7 @@ export function preprocess(source: GraphData, { regionBytes, stagesInputs }: Tar
   while (graph.nodes.some((node) => opOf(node)?.expand)) graph = rewrite(graph, expandComposite);
   graph = rewrite(graph, transposeAtLoad(new Dataflow(graph)));
   if (stagesInputs) graph = rewrite(graph, interleavePacked);
-  graph = rewrite(graph, splitLargeMatrices(regionBytes));
+  graph = rewrite(graph, splitLargeMatrices(new Dataflow(graph), regionBytes));
   const flow = new Dataflow(graph);
   graph = rewrite(graph, undefined, (target, value, node) =>
     flow.leafOf(node) ? target.apply("cast", [value], { dtype: value.dtype }) : value,

@@ -20,6 +20,7 @@ export const SAME: Reach = { kind: "same" };
 export function follow(reader: Reach, access: Access, edge: string): Reach[] {
   if (access.kind === "same") return [reader];
   if (reader.kind === "same" && "width" in access) return [access];
+  if (reader.kind === "pair" && access.kind === "per_row" && reader.width === access.width) return [access];
   const undoes =
     (reader.kind === "per_row" && access.kind === "whole_row") ||
     (reader.kind === "whole_row" && access.kind === "per_row");

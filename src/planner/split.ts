@@ -1,6 +1,8 @@
 import type { GraphBuilder, Tensor } from "../graph/builder.js";
 import { isConcrete } from "../graph/dim.js";
-import { type Format, storedBytes } from "../graph/format.js";
+import { type Matrix, matrixOf, storedBytes } from "../graph/format.js";
+import { ROUTE_FIELDS, type Routing } from "../graph/ops/experts.js";
+import { type Dataflow, routingOf } from "./dataflow.js";
 import type { RewriteRule } from "./rewrite.js";
 
 interface Part {
@@ -10,35 +12,67 @@ interface Part {
 
 const MAX_ELEMENTS = 2 ** 31 - 1;
 
-/** The size of the fewest equal parts that fit. A multiple of four rows keeps every upload word-aligned. */
-function rowsPerPart(format: Format, rows: number, columns: number, regionBytes: number): number | undefined {
+/** The size of the fewest equal parts that fit, in whole `unit`s of rows. */
+function rowsPerPart({ format, rows, columns }: Matrix, unit: number, regionBytes: number): number | undefined {
   const fits = (count: number): boolean =>
     storedBytes({ format, rows: count, columns }) <= regionBytes && count * columns <= MAX_ELEMENTS;
-  if (fits(rows) || !fits(4)) return undefined;
+  if (fits(rows) || !fits(unit)) return undefined;
   for (let parts = Math.max(2, Math.ceil(storedBytes({ format, rows, columns }) / regionBytes)); ; parts++) {
-    const count = 4 * Math.ceil(rows / parts / 4);
+    const count = unit * Math.ceil(rows / parts / unit);
     if (fits(count)) return count;
   }
 }
 
-function gatherParts(graph: GraphBuilder, parts: readonly Part[], indices: Tensor): Tensor {
-  if (parts.length === 1) return graph.apply("gather", [parts[0].tensor, graph.sub(indices, parts[0].firstRow)]);
+/** For each row, the result of the part that holds the weight row `wanted`. */
+function selectPart(
+  graph: GraphBuilder,
+  parts: readonly Part[],
+  wanted: Tensor,
+  resultOf: (part: Part) => Tensor,
+): Tensor {
+  if (parts.length === 1) return resultOf(parts[0]);
   const half = Math.ceil(parts.length / 2);
-  const isLow = graph.apply(
-    "less",
-    graph.operands(graph.reshape(indices, [...indices.shape, 1]), parts[half].firstRow),
-  );
   return graph.apply("where", [
-    isLow,
-    gatherParts(graph, parts.slice(0, half), indices),
-    gatherParts(graph, parts.slice(half), indices),
+    graph.apply("less", graph.operands(wanted, parts[half].firstRow)),
+    selectPart(graph, parts.slice(0, half), wanted, resultOf),
+    selectPart(graph, parts.slice(half), wanted, resultOf),
   ]);
 }
 
+function gatherParts(graph: GraphBuilder, parts: readonly Part[], indices: Tensor): Tensor {
+  return selectPart(graph, parts, graph.reshape(indices, [...indices.shape, 1]), ({ tensor, firstRow }) =>
+    graph.apply("gather", [tensor, graph.sub(indices, firstRow)]),
+  );
+}
+
+function routedParts(
+  graph: GraphBuilder,
+  parts: readonly Part[],
+  [x, whole, routes]: readonly Tensor[],
+  routing: Routing,
+): Tensor {
+  const width = Number(whole.shape[0]) / routing.held;
+  const choices = graph.apply("slice", [routes], { axis: 1, start: ROUTE_FIELDS.indexOf("choice"), length: 1 });
+  return selectPart(graph, parts, graph.mul(graph.sub(choices, routing.first), width), ({ tensor, firstRow }) =>
+    graph.apply("routed_linear", [x, tensor, routes], {
+      ...routing,
+      first: routing.first + firstRow / width,
+      held: Number(tensor.shape[0]) / width,
+    }),
+  );
+}
+
 /** Cuts each matrix that no region can hold into ranges of rows, and rewrites its readers to use those. */
-export function splitLargeMatrices(regionBytes: number): RewriteRule {
+export function splitLargeMatrices(flow: Dataflow, regionBytes: number): RewriteRule {
   const partsOf = new Map<Tensor, Part[]>();
+  const expertRows = new Map(
+    flow.nodes.flatMap((node) =>
+      routingOf(node) ? [[flow.nodes[node.inputs[1]], Number(node.shape[1])] as const] : [],
+    ),
+  );
   return (graph, node, inputs) => {
+    const routing = routingOf(node);
+    if (routing && partsOf.has(inputs[1])) return routedParts(graph, partsOf.get(inputs[1]) as Part[], inputs, routing);
     if (node.op === "linear" && partsOf.has(inputs[1])) {
       const products = (partsOf.get(inputs[1]) as Part[]).map(({ tensor }) =>
         graph.apply("linear", [inputs[0], tensor]),
@@ -55,7 +89,7 @@ export function splitLargeMatrices(regionBytes: number): RewriteRule {
       shape: [rows, columns],
     } = node;
     if (leaf.kind !== "param" && leaf.kind !== "table") return undefined;
-    const count = rowsPerPart(format, rows as number, columns as number, regionBytes);
+    const count = rowsPerPart(matrixOf(format, node.shape as number[]), expertRows.get(node) ?? 4, regionBytes);
     if (count === undefined) return undefined;
     const parts = Array.from({ length: Math.ceil((rows as number) / count) }, (_, index) => {
       const firstRow = index * count;

@@ -1,6 +1,6 @@
 import { Document, isScalar, Scalar, visit } from "yaml";
 import { type HirModule, weightsOf } from "../graph/blocks.js";
-import { matrixOf, storedBytes } from "../graph/format.js";
+import { isPacked, matrixOf, storedBytes } from "../graph/format.js";
 import { PlanrunError } from "../host/errors.js";
 import type { Host } from "../host/host.js";
 import { type DeviceProfile, type DeviceSpec, deviceName, findDevice, usableBytes } from "../host/profile.js";
@@ -62,7 +62,8 @@ function transformationOf({ bits, group }: Pick<Compromise, "bits" | "group">): 
 
 /**
  * From the least given up to the most: a smaller prefill chunk, context down to 2048 and weights down to 4 bits; then
- * context down to 512; and only then fewer bits, which cost far more quality, and the rest of the context.
+ * context down to 512; and only then fewer bits, which cost far more quality, and the rest of the context. A checkpoint
+ * that is quantized already keeps its weights.
  */
 function compromises(graph: HirModule, fullContext: number): Compromise[] {
   const rounds = [
@@ -70,8 +71,9 @@ function compromises(graph: HirModule, fullContext: number): Compromise[] {
     [[4, 3, 2], USEFUL_CONTEXT / 4, 32],
     [[4, 2], LEAST_CONTEXT, 1],
   ] as const;
+  const isQuantized = graph.blocks.flatMap(weightsOf).some(({ format }) => isPacked(format));
   return rounds.flatMap(([widths, leastContext, leastChunk]) =>
-    widths.flatMap((bits) => {
+    (isQuantized ? [undefined] : widths).flatMap((bits) => {
       // A matrix that the group does not divide stays float, so a smaller group can give the smaller model.
       const [group] = [64, 32, 16].sort(
         (a, b) => leastBytes(graph, { bits, group: a, context: 0 }) - leastBytes(graph, { bits, group: b, context: 0 }),

@@ -1,4 +1,5 @@
-import type { HirModule } from "../graph/blocks.js";
+import { type HirModule, weightsOf } from "../graph/blocks.js";
+import { formatName, isPacked, sameFormat } from "../graph/format.js";
 import type { Host } from "../host/host.js";
 import { type DeviceProfile, type Profile, usableBytes } from "../host/profile.js";
 import { formatBytes, nearest, quote } from "../host/text.js";
@@ -9,12 +10,30 @@ import { isInlineTemplate } from "../plan/layers.js";
 import type { PlanData } from "../plan/schema.js";
 import { MAX_PLAN_BYTES } from "../plan/source.js";
 import { hostBytes } from "../planner/host-memory.js";
-import { activationNames } from "../planner/lower-blocks.js";
-import { planModel } from "../planner/plan-model.js";
+import { activationNames } from "../planner/lower/blocks.js";
+import { packingOf, planModel } from "../planner/plan-model.js";
 import { type Program, regionBytes } from "../planner/program.js";
 
+/** Quantizing again would add one rounding error to another, and the plan would no longer say what runs. */
+function checkTransformation({ weight_transformation }: PlanData, { blocks }: HirModule): Finding[] {
+  const packing = packingOf(weight_transformation);
+  const other =
+    packing && blocks.flatMap(weightsOf).find(({ format }) => isPacked(format) && !sameFormat(format, packing));
+  if (!other) return [];
+  const message = `the checkpoint is already packed another way (${quote(other.name)} is ${formatName(other.format)}), and is not quantized again`;
+  return [
+    fault(
+      "already_packed",
+      ["weight_transformation"],
+      message,
+      "remove weight_transformation, or use a float checkpoint",
+    ),
+  ];
+}
+
 /** The part of stage 3 that holds on any device. */
-export function checkModel({ limits, inspect }: PlanData, model: HirModule): Finding[] {
+export function checkModel(plan: PlanData, model: HirModule): Finding[] {
+  const { limits, inspect } = plan;
   const names = activationNames(model);
   const findings = inspect.flatMap((name, index) => {
     if (names.includes(name)) return [];
@@ -23,13 +42,14 @@ export function checkModel({ limits, inspect }: PlanData, model: HirModule): Fin
     const hint = `${near ? `did you mean ${quote(near)}? ` : ""}it has ${shown.join(", ")}`;
     return [fault("unknown_activation", ["inspect", index], `the model has no activation ${quote(name)}`, hint)];
   });
+  findings.push(...checkTransformation(plan, model));
   if (limits.context_tokens === undefined || limits.context_tokens <= model.contextTokens) return findings;
   const message = `limits.context_tokens is ${limits.context_tokens}, and the model's context is ${model.contextTokens} tokens`;
   return [fault("context_too_long", ["limits", "context_tokens"], message), ...findings];
 }
 
 /** The text of the chat template that a plan states, if it states one. */
-export function planTemplate({ disk }: Host, plan: ExecutionPlan): string | undefined {
+export function statedChatTemplate({ disk }: Host, plan: ExecutionPlan): string | undefined {
   const { data, base } = internalsOf(plan);
   const stated = data.generation.chat_template;
   return stated === undefined || isInlineTemplate(stated)
@@ -39,7 +59,7 @@ export function planTemplate({ disk }: Host, plan: ExecutionPlan): string | unde
 
 export async function checkTemplate(host: Host, plan: ExecutionPlan): Promise<Finding[]> {
   try {
-    const template = planTemplate(host, plan);
+    const template = statedChatTemplate(host, plan);
     if (template !== undefined) (await import("../models/chat.js")).parseTemplate(template);
     return [];
   } catch (error) {

@@ -11,17 +11,10 @@ function settingsOf(plan: PlanData): Support[] {
   return [
     ...Object.entries(plan.topology).map(([axis, ranks]): Support => [["topology", axis], ranks, [1]]),
     [["residency", "mode"], plan.residency.mode, ["fully_resident"]],
-    [["weight_transformation", "mode"], plan.weight_transformation.mode, ["preserve_checkpoint", "affine"]],
     [["drafting", "mode"], plan.drafting.mode, ["disabled"]],
-    ...(
-      [
-        "expert_cache",
-        "prediction_source",
-        "prepared_checkpoint_cache",
-
-        "rank_devices",
-      ] as const
-    ).map((key): Support => [[key], plan[key], absent]),
+    ...(["expert_cache", "prediction_source", "prepared_checkpoint_cache", "rank_devices"] as const).map(
+      (key): Support => [[key], plan[key], absent],
+    ),
     [["limits", "batch"], limits.batch, [1]],
     [["limits", "kv_dtype"], limits.kv_dtype, ["f16", "f32"]],
     [["limits", "dims"], limits.dims, absent],

@@ -4,8 +4,9 @@ import { OPS } from "../../src/graph/ops/index.js";
 import fixture from "../fixtures/ops.json";
 import { BACKEND_ENGINES, runGraph } from "../support/devices.js";
 
-it("has values from PyTorch for every op, apart from the two with tests of their own", () => {
-  const covered = new Set([...fixture.cases.map(({ op }) => op), "cache_write", "sample"]);
+it("has values from PyTorch for every op, apart from those with tests of their own", () => {
+  const own = ["cache_write", "sample", "route", "routed_linear", "mix_routes", "silu_convolution", "gated_delta"];
+  const covered = new Set([...fixture.cases.map(({ op }) => op), ...own]);
   expect(Object.keys(OPS).filter((op) => !covered.has(op))).toEqual([]);
 });
 

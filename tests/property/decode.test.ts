@@ -5,6 +5,7 @@ import { readModel } from "../../src/models/model.js";
 import { nodeHost } from "../../src/node/host.js";
 import { CompilePipeline } from "../../src/planner/pipeline.js";
 import { linkPrograms } from "../../src/planner/program.js";
+import { retentionOf } from "../../src/planner/retention.js";
 import { targetOf } from "../../src/planner/target.js";
 import { BACKEND_ENGINES, CPU_ENGINES, REFERENCE_ENGINE, withProgram } from "../support/devices.js";
 import { EXPECTED, modelPath } from "../support/models.js";
@@ -13,22 +14,24 @@ import { relativeError } from "../support/numbers.js";
 const CHUNK = 8;
 const SAMPLING = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, seed: 0 };
 
-/** Two sequences in one Program, compiled with whatever the test wants changed. */
+/** Two sequences in one Program, compiled with whatever the test wants changed, and a third in the first one's slot. */
 async function withSequences({ profile }, name, { window, ring = window, options, target }, use) {
   const { graph, params } = await readModel(nodeHost, modelPath(name), undefined, {});
   const blocks = graph.blocks.map((block) =>
     block.kind === "attention" ? { ...block, state: { ...block.state, window } } : block,
   );
   const pipeline = new CompilePipeline({ ...targetOf(profile), ...target }, options);
-  const template = pipeline.compileHir(
-    { ...graph, blocks },
-    { contextTokens: 48, sequences: 2, maxRows: ring ? CHUNK : 48, kvFormat: "f32" },
-  );
+  const bounds = { contextTokens: 48, maxRows: ring ? CHUNK : 48 };
+  const template = pipeline.compileHir({ ...graph, blocks }, { ...bounds, sequences: 2, kvFormat: "f32" });
+  const retention = retentionOf({ ...graph, blocks }, bounds);
   const variant = (phase, rows) =>
     pipeline.specializeLir(template, { phase, dims: { rows, outputs: 1 }, runtime: ["rows", "outputs"] });
   const program = linkPrograms([variant("prefill", CHUNK), variant("decode", 1)]);
   return withProgram(profile, program, params, (executor) =>
-    use([new Sequence(executor, 0), new Sequence(executor, 1)], executor),
+    use(
+      [0, 1, 0].map((slot) => new Sequence(executor, slot, retention)),
+      executor,
+    ),
   );
 }
 
@@ -88,10 +91,10 @@ describe.each(BACKEND_ENGINES)("on $name", (engine) => {
   });
 
   it("a snapshot brings overwritten state back", () =>
-    withSequences(engine, "llama-tied", {}, async ([sequence], executor) => {
+    withSequences(engine, "llama-tied", {}, async ([sequence, , intruder], executor) => {
       const expected = await feed(sequence, prompt);
       const snapshot = await executor.snapshotState();
-      await feed(new Sequence(executor, 0), prompt.toReversed());
+      await feed(intruder, prompt.toReversed());
       const again = async () =>
         (await sequence.step("prefill", prompt.slice(sequence.truncateFor(prompt)), SAMPLING, true)).logits;
       expect(await again()).not.toEqual(expected);

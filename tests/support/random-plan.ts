@@ -32,6 +32,7 @@ function runnableKeys(device) {
     ),
     weight_transformation: oneof(
       mode("preserve_checkpoint"),
+      mode("mx_fp4"),
       mode("affine", { bits: constantFrom(2, 3, 4, 5, 6, 8), group_size: constantFrom(16, 32, 64, 96) }),
     ),
     max_cached_shards: integer(1, 4),

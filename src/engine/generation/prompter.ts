@@ -3,10 +3,10 @@ import type { Host } from "../../host/host.js";
 import { quote } from "../../host/text.js";
 import { ChatFormat, type ChatMessage } from "../../models/chat.js";
 import type { Model } from "../../models/model.js";
-import { readTokenizer, type Tokenizer } from "../../models/tokenizer.js";
+import type { Tokenizer } from "../../models/tokenizer.js";
 import { type ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
 import { contextTokensOf } from "../../planner/plan-model.js";
-import { planTemplate } from "../../validate/model.js";
+import { statedChatTemplate } from "../../validate/model.js";
 import type { Job } from "./generate.js";
 import { type GenerateOptions, resolveSettings } from "./settings.js";
 import { TextStream } from "./text-stream.js";
@@ -41,8 +41,8 @@ export class Prompter {
   }
 
   static async create(host: Host, plan: ExecutionPlan, model: Model): Promise<Prompter> {
-    const tokenizer = await readTokenizer(model.files);
-    return new Prompter(plan, model, tokenizer, planTemplate(host, plan) ?? tokenizer?.chatTemplate);
+    const tokenizer = await model.readTokenizer();
+    return new Prompter(plan, model, tokenizer, statedChatTemplate(host, plan) ?? tokenizer?.chatTemplate);
   }
 
   get vocabularySize(): number {
@@ -74,7 +74,7 @@ export class Prompter {
     const tokenizer = this.#tokenizer;
     const settings = resolveSettings(options, internalsOf(this.#plan).data.generation, defaults);
     if (settings.stop.length > 0) this.#needTokenizer("a stop string");
-    const ends = [...defaults.endTokens, tokenizer?.idOf(tokenizer.namedTokens.eos_token)];
+    const ends: (number | undefined)[] = [...defaults.endTokens, ...(tokenizer?.endTokens ?? [])];
 
     let prompt: number[];
     if ("messages" in request) {
@@ -106,7 +106,7 @@ export class Prompter {
     if (this.#tokenizer) return this.#tokenizer;
     throw new PlanrunError(
       "input_invalid",
-      `${purpose} needs a tokenizer, and ${this.#model.files.label} has no tokenizer.json`,
+      `${purpose} needs a tokenizer, and ${this.#model.files.label} has no ${this.#model.otherFiles.length > 0 ? "tokenizer.json" : "vocabulary"}`,
       {
         hint: "token ids can be given without one",
       },

@@ -3,6 +3,7 @@ import type { TensorValue } from "../../graph/param.js";
 import { invariant, PlanrunError } from "../../host/errors.js";
 import type { Phase } from "../../host/profile.js";
 import type { Variant } from "../../planner/program.js";
+import type { Retention } from "../../planner/retention.js";
 import type { Executor } from "../executor.js";
 import type { Activation } from "./reply.js";
 import type { GenerateOptions, Sampling } from "./settings.js";
@@ -16,21 +17,29 @@ export interface Choice {
   readonly logits?: Float32Array;
 }
 
+const OWN_OUTPUTS = ["next_tokens", "logits", "log_probabilities"];
+
 /** One sequence's place in a Program's state: the tokens that it holds, and the steps that add to them. */
 export class Sequence {
   readonly #executor: Executor;
   readonly #slot: number;
+  readonly #retention: Retention;
   #tokens: number[] = [];
+  /** The most tokens that have been run since the first. Those beyond the ones held have still overwritten state. */
+  #written = 0;
+  /** The length that the sequence is known to reach. */
+  #horizon = 0;
   /** For each inspected activation, its rows from each step since the sequence was last emptied. */
   readonly #inspected = new Map<string, TensorValue[]>();
   /** The phase that each token went through. */
   readonly #phases: Phase[] = [];
 
-  constructor(executor: Executor, slot: number) {
+  constructor(executor: Executor, slot: number, retention: Retention) {
+    this.#retention = retention;
     this.#executor = executor;
     this.#slot = slot;
     for (const { name } of this.variant("prefill").manifest.outputs)
-      if (name !== "next_tokens" && name !== "logits") this.#inspected.set(name, []);
+      if (!OWN_OUTPUTS.includes(name)) this.#inspected.set(name, []);
   }
 
   variant(phase: Phase): Variant {
@@ -41,7 +50,7 @@ export class Sequence {
 
   /**
    * Forgets all but the start that `prompt` shares, and says how long that is. Its last token is always run again, for
-   * the logits. State is addressed by position, so nothing has to be erased on the device.
+   * the logits. If the state no longer serves that start, it keeps none. Nothing has to be erased on the device.
    */
   truncateFor(prompt: readonly number[], reuse: GenerateOptions["reuse"] = "prompt"): number {
     const most = Math.min(
@@ -52,6 +61,10 @@ export class Sequence {
     // Activations come only from tokens that are run, so a sequence that is inspected keeps none.
     for (const steps of this.#inspected.values()) steps.length = 0;
     while (this.#inspected.size === 0 && kept < most && this.#tokens[kept] === prompt[kept]) kept++;
+    const { allows, longAfter } = this.#retention;
+    if (!allows(kept, this.#written) || prompt.length > longAfter !== this.#horizon > longAfter) kept = 0;
+    if (kept === 0) this.#written = 0;
+    this.#horizon = prompt.length;
     this.#tokens.length = kept;
     this.#phases.length = kept;
     return kept;
@@ -86,6 +99,7 @@ export class Sequence {
   ): Promise<Choice | undefined> {
     const start = this.#tokens.length;
     const last = tokens.length - 1;
+    await this.#reach(start + tokens.length);
     const draw = sampling && {
       ...sampling,
       slot: this.#slot,
@@ -97,9 +111,7 @@ export class Sequence {
     const { next_tokens, logits, ...activations } = await this.#executor.run(this.variant(phase), {
       dims: { rows: tokens.length, outputs: draw ? 1 : 0 },
       inputs: {
-        tokens: Int32Array.from(tokens),
-        slots: new Int32Array(tokens.length).fill(this.#slot),
-        positions: Int32Array.from(tokens, (_, row) => start + row),
+        ...this.#rowInputs(tokens),
         output_rows: Int32Array.from(draw ? [last] : []),
         draws: Int32Array.from(draw ? DRAW_FIELDS.map((field) => draw[field]) : []),
         settings: Float32Array.from(draw ? SETTING_FIELDS.map((field) => draw[field]) : []),
@@ -107,10 +119,7 @@ export class Sequence {
       outputs: ["next_tokens", ...(withLogits ? ["logits"] : []), ...this.#inspected.keys()],
     });
     for (const [name, steps] of this.#inspected) steps.push(activations[name]);
-    for (const token of tokens) {
-      this.#tokens.push(token);
-      this.#phases.push(phase);
-    }
+    this.#append(phase, tokens);
     if (!draw) return undefined;
     const [token, checksum] = next_tokens.data;
     if (token < 0) {
@@ -124,5 +133,52 @@ export class Sequence {
       best: new Float32Array(next_tokens.data.buffer)[CHOICE_FIELDS.indexOf("best")],
       logits: logits?.data as Float32Array | undefined,
     };
+  }
+
+  /** In a Program that scores: appends tokens, and gives the log of the probability that each has for its target. */
+  async score(tokens: readonly number[], targets: readonly number[]): Promise<Float32Array> {
+    const { log_probabilities } = await this.#executor.run(this.variant("prefill"), {
+      dims: { rows: tokens.length, outputs: tokens.length },
+      inputs: {
+        ...this.#rowInputs(tokens),
+        output_rows: Int32Array.from(tokens.keys()),
+        targets: Int32Array.from(targets),
+      },
+    });
+    this.#append("prefill", tokens);
+    return log_probabilities.data as Float32Array;
+  }
+
+  /** A sequence that outgrows LongRoPE's short frequencies is run again with the long ones, as transformers does. */
+  async #reach(length: number): Promise<void> {
+    const { longAfter } = this.#retention;
+    if (this.#horizon <= longAfter && length > longAfter) {
+      const held = [...this.#tokens];
+      const chunk = this.variant("prefill").dims.rows;
+      this.truncateFor(held, "none");
+      this.#horizon = length;
+      for (let start = 0; start < held.length; start += chunk)
+        await this.step("prefill", held.slice(start, start + chunk));
+    }
+    this.#horizon = Math.max(this.#horizon, length);
+  }
+
+  /** Counts the rows as written from now, since a step that fails may have changed the state. */
+  #rowInputs(tokens: readonly number[]): Record<string, Int32Array> {
+    const start = this.#tokens.length;
+    this.#written = Math.max(this.#written, start + tokens.length);
+    return {
+      tokens: Int32Array.from(tokens),
+      slots: new Int32Array(tokens.length).fill(this.#slot),
+      positions: Int32Array.from(tokens, (_, row) => start + row),
+      lengths: new Int32Array(tokens.length).fill(this.#horizon),
+    };
+  }
+
+  #append(phase: Phase, tokens: readonly number[]): void {
+    for (const token of tokens) {
+      this.#tokens.push(token);
+      this.#phases.push(phase);
+    }
   }
 }

@@ -28,7 +28,7 @@ export async function createRecorder(host: Host, plan: ExecutionPlan, model: Mod
     plan: publicPlan(plan),
     model: {
       ...model.files.origin,
-      file: model.files.chosenFile,
+      file: model.chosenFile,
       files,
       absent: names.filter((name) => !files[name]).sort(),
     },

@@ -82,6 +82,7 @@ async function feed(
 ): Promise<Choice> {
   const isDecoded = (at: number): boolean => decoded.some(([from, to]) => from <= at && at < to);
   const chunk = sequence.variant("prefill").dims.rows;
+  sequence.truncateFor(tokens, "none");
   for (let start = 0; ; ) {
     let end = start + 1;
     while (!isDecoded(start) && end < tokens.length && end - start < chunk && !isDecoded(end)) end++;
@@ -133,7 +134,7 @@ async function seatFor(
     throw new PlanrunError("device_unavailable", findings.map(({ message }) => message).join("; "), {
       hint: "--device replays on another device",
     });
-  return loadSeat(host, model, chosen, [], options);
+  return loadSeat(host, data, model, chosen, options);
 }
 
 /** This run's choices, up to the first that is not the record's. */
@@ -208,7 +209,14 @@ export async function replay(host: Host, record: RunRecord, options: ReplayOptio
 
   let choices: Choice[] = [];
   try {
-    choices = await rerun(host, record, await modelFrom(files), elsewhere, notes, options);
+    choices = await rerun(
+      host,
+      record,
+      await modelFrom({ ...files, chosenFile: files.chosenFile ?? file }),
+      elsewhere,
+      notes,
+      options,
+    );
   } catch (error) {
     // What has changed may be why it cannot run, and is then the better thing to report.
     if (

@@ -127,6 +127,10 @@ export const elementwiseOps = {
     const cubic = scalars.mul(x, scalars.add(1, scalars.mul(0.044715, scalars.mul(x, x))));
     return scalars.mul(x, sigmoid(scalars, scalars.mul(cubic, 2 * Math.sqrt(2 / Math.PI))));
   }),
+  softplus: floatFunction((scalars, x) => {
+    const tail = scalars.apply("exp", scalars.apply("neg", scalars.apply("abs", x)));
+    return scalars.add(scalars.apply("max", x, 0), scalars.apply("log", scalars.add(1, tail)));
+  }),
   less: comparison("less"),
   equal: comparison("equal"),
   where: elementwise(

@@ -1,11 +1,21 @@
 import { elementwiseOps } from "./elementwise.js";
+import { expertOps } from "./experts.js";
 import { linearOps } from "./linear.js";
 import { movementOps } from "./movement.js";
 import type { Op } from "./op.js";
+import { recurrentOps } from "./recurrent.js";
 import { reductionOps } from "./reduction.js";
 import { sequenceOps } from "./sequence.js";
 
-export const OPS = { ...elementwiseOps, ...movementOps, ...reductionOps, ...linearOps, ...sequenceOps };
+export const OPS = {
+  ...elementwiseOps,
+  ...movementOps,
+  ...reductionOps,
+  ...linearOps,
+  ...sequenceOps,
+  ...expertOps,
+  ...recurrentOps,
+};
 
 export type OpName = keyof typeof OPS;
 export type AttrsOf<Name extends OpName> = (typeof OPS)[Name] extends Op<infer Attrs> ? Attrs : never;

@@ -94,4 +94,17 @@ const gather: Op<NoAttrs> = {
   },
 };
 
-export const movementOps = { reshape, transpose, slice, concat, gather };
+/** One element of each row, which stays with size 1. An index outside the row reads the nearest. */
+const pick: Op<NoAttrs> = {
+  infer([x, indices]) {
+    const fits = x.shape.length > 0 && x.shape.at(-1) !== 0 && sameShape(indices.shape, x.shape.slice(0, -1));
+    demand(fits && indices.dtype === "i32", "it takes rows, and an i32 index for each");
+    return { dtype: x.dtype, shape: x.shape.with(-1, 1) };
+  },
+  body({ indexing, at, inputShapes: [source], read }) {
+    const width = source[source.length - 1];
+    return read(0, indexing.flatten([at, indexing.clamp(read(1, at), width)], [0, width]));
+  },
+};
+
+export const movementOps = { reshape, transpose, slice, concat, gather, pick };

@@ -1,6 +1,6 @@
 import { PlanrunError } from "../../host/errors.js";
 import type { GraphBuilder, Tensor } from "../builder.js";
-import type { Dim, Shape } from "../dim.js";
+import { type Dim, type Shape, sameShape } from "../dim.js";
 import type { DType } from "../format.js";
 import type { Indexing } from "../indexing.js";
 import type { ReduceKind, Scalar, ScalarBuilder } from "../scalar.js";
@@ -44,7 +44,9 @@ export interface Op<Attrs> {
   infer(inputs: readonly TensorType[], attrs: Attrs): TensorType;
   body?(context: BodyContext, attrs: Attrs): Scalar;
   expand?(graph: GraphBuilder, inputs: readonly Tensor[], attrs: Attrs): Tensor;
-  readonly kernel?: "linear" | "attention" | "sample";
+  readonly kernel?: "linear" | "attention" | "sample" | "route" | "convolution" | "delta";
+  /** Input 0 is a state, which the kernel carries from row to row in place. */
+  readonly recurrent?: boolean;
   /** Default: `any` for a body, `memory` for a kernel. */
   access?(input: number, inputs: readonly TensorType[], result: TensorType): Access;
   /** The result is input 0's memory under another shape. */
@@ -70,4 +72,8 @@ export function demandDtypes(inputs: readonly TensorType[], ...dtypes: DType[]):
     inputs.length === dtypes.length && inputs.every(({ dtype }, index) => dtype === dtypes[index]),
     `it takes ${dtypes.join(", ")}`,
   );
+}
+
+export function demandPlaces(rows: Dim, slots: TensorType, positions: TensorType): void {
+  demand(sameShape(slots.shape, [rows]) && sameShape(positions.shape, [rows]), "each row needs a slot and a position");
 }

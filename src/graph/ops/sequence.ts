@@ -1,48 +1,45 @@
 import { elementCount, sameShape } from "../dim.js";
-import { demand, demandDtypes, type NoAttrs, type Op } from "./op.js";
+import type { Scalar } from "../scalar.js";
+import { demand, demandDtypes, demandPlaces, type NoAttrs, type Op } from "./op.js";
 
 /**
- * Rotary embedding of x [rows, heads, size], by angles [rows, size] that hold cos and sin in turn. It pairs value i
- * with value i + size / 2, and writes the pair side by side. Queries and keys are reordered alike, so their dot product
+ * Rotary embedding of the first r values of each head of x [rows, heads, size], by angles [rows, r] that hold cos and
+ * sin in turn. It pairs value i with value i + r / 2, or if `adjacent`, with its neighbour, and writes the pair side by
+ * side. The other values are paired likewise, and not turned. Queries and keys are reordered alike, so their dot product
  * is unchanged, and one thread can store both halves of an f16 word.
  */
-const rope: Op<NoAttrs> = {
+const rope: Op<{ adjacent?: boolean }> = {
   infer(inputs) {
     demandDtypes(inputs, "f32", "f32");
     const [x, angles] = inputs;
-    const [rows, , size] = x.shape;
+    const [[rows, , size], [, turned]] = [x.shape, angles.shape];
     demand(x.shape.length === 3 && typeof size === "number" && size % 2 === 0, "it takes [rows, heads, an even size]");
-    demand(sameShape(angles.shape, [rows, size]), "the angles must be [rows, size]");
+    demand(
+      sameShape(angles.shape, [rows, turned]) && Number(turned) % 2 === 0 && Number(turned) <= size,
+      "the angles must be [rows, an even size up to a head's]",
+    );
     return x;
   },
   access: (input, [x]) => (input === 0 ? { kind: "pair", width: x.shape[2] } : { kind: "any" }),
-  body({ scalars, indexing, at, shape: [, heads, size], read }) {
+  body({ scalars, indexing, at, shape: [, heads, size], inputShapes: [, [, turned]], read }, { adjacent }) {
     const pair = indexing.remainder(indexing.quotient(at, 2), size / 2);
-    const head = indexing.quotient(at, size);
-    const row = indexing.quotient(at, heads * size);
-    const [a, b] = [0, size / 2].map((half) =>
-      read(
-        0,
-        indexing.sum(
-          [
-            [head, size],
-            [pair, 1],
-          ],
-          half,
-        ),
-      ),
+    const isTurned = turned === size ? scalars.constant(1, "bool") : scalars.compare("less", pair, turned / 2);
+    const place = (half: number): Scalar => {
+      if (adjacent) return indexing.sum([[pair, 2]], half);
+      const [inside, outside] = [(half * turned) / 2, (half ? size : turned) / 2].map((offset) =>
+        indexing.sum([[pair, 1]], offset),
+      );
+      return indexing.clamp(scalars.select(isTurned, inside, outside), size);
+    };
+    const [a, b] = [0, 1].map((half) =>
+      read(0, indexing.flatten([indexing.quotient(at, size), place(half)], [0, size])),
+    );
+    const angle = indexing.flatten(
+      [indexing.quotient(at, heads * size), indexing.clamp(pair, turned / 2)],
+      [0, turned / 2],
     );
     const [cos, sin] = [0, 1].map((part) =>
-      read(
-        1,
-        indexing.sum(
-          [
-            [row, size],
-            [pair, 2],
-          ],
-          part,
-        ),
-      ),
+      scalars.select(isTurned, read(1, indexing.sum([[angle, 2]], part)), 1 - part),
     );
     return scalars.select(
       scalars.compare("equal", indexing.remainder(at, 2), 0),
@@ -68,10 +65,7 @@ const cache_write: Op<NoAttrs> = {
       values.shape.length >= 2 && state.shape.length === values.shape.length + 1 && fits,
       "the values do not fit a row of the state",
     );
-    demand(
-      sameShape(slots.shape, [rows]) && sameShape(positions.shape, [rows]),
-      "each row needs a slot and a position",
-    );
+    demandPlaces(rows, slots, positions);
     return state;
   },
   access(input, [state, values]) {
@@ -126,10 +120,7 @@ const attention: Op<AttentionAttrs> = {
       Number(heads) % Number(keys.shape[2]) === 0 && Number(size) <= Number(keys.shape[3]),
       "the caches' heads do not match the queries'",
     );
-    demand(
-      sameShape(slots.shape, [rows]) && sameShape(positions.shape, [rows]),
-      "each row needs a slot and a position",
-    );
+    demandPlaces(rows, slots, positions);
     return queries;
   },
 };

@@ -1,20 +1,20 @@
-import { type ElementReader, elementReader, elementWriter } from "../../graph/codec.js";
+import { elementReader } from "../../graph/codec.js";
 import { storedBytes } from "../../graph/format.js";
 import { CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
-import type { AttentionKernel, Body, KernelDescription, LinearKernel, Operand, SampleKernel } from "../kernel.js";
+import { range } from "../code.js";
+import {
+  type AttentionKernel,
+  type Body,
+  type KernelDescription,
+  type LinearKernel,
+  matrixRows,
+  type SampleKernel,
+} from "../kernel.js";
 import { chooseToken, type Draw, logitsChecksum } from "../sampling.js";
+import { type Memory, writerOf } from "./memory.js";
+import { runConvolution, runDelta } from "./recurrent.js";
+import { routeField, runRoute } from "./route.js";
 import { Interpreter } from "./scalar.js";
-
-/** A kernel's operands, in memory. */
-interface Memory {
-  readonly operands: readonly Operand[];
-  readonly bytes: readonly Uint8Array[];
-  readonly read: readonly ElementReader[];
-}
-
-function writerOf({ operands, bytes }: Memory, operand: number): (index: number, value: number) => void {
-  return elementWriter(operands[operand], bytes[operand]);
-}
 
 /** An interpreter of a body, and a function that runs the body for the interpreter's current work item. */
 function prepareBody(body: Body, memory: Memory): [Interpreter, () => void] {
@@ -29,29 +29,42 @@ function prepareBody(body: Body, memory: Memory): [Interpreter, () => void] {
   return [interpreter, store];
 }
 
+/** The rows that multiply each matrix: all of them, or for experts, the pairs that chose it. */
+function rowsByMatrix({ routing }: LinearKernel, rows: number, memory: Memory): number[][] {
+  if (!routing) return [range(rows)];
+  const choice = (pair: number): number => memory.read[routing.routes](routeField(pair, "choice"));
+  return range(routing.held).map((expert) => range(rows).filter((pair) => choice(pair) === routing.first + expert));
+}
+
 function runLinear(kernel: LinearKernel, rows: number, memory: Memory): void {
-  const depth = kernel.operands[kernel.input].columns;
+  const { operands, routing } = kernel;
+  const depth = operands[kernel.input].columns;
   const decodeRow = (operand: number, row: number, into: Float64Array): Float64Array => {
     for (let k = 0; k < depth; k++) into[k] = memory.read[operand](row * depth + k);
     return into;
   };
-  const inputs = Array.from({ length: rows }, (_, row) => decodeRow(kernel.input, row, new Float64Array(depth)));
+  const inputs = range(rows).map((row) =>
+    decodeRow(kernel.input, Math.floor(row / (routing?.pairsPerInput ?? 1)), new Float64Array(depth)),
+  );
+  const matrices = [...rowsByMatrix(kernel, rows, memory).entries()].filter(([, own]) => own.length > 0);
   for (const { columns, taps, body } of kernel.sections) {
     const [item, store] = prepareBody(body, memory);
     const locate = item.evaluator(taps.map(({ weightRow }) => weightRow));
     const weights = taps.map(() => new Float64Array(depth));
-    for (item.column = 0; item.column < columns; item.column++) {
-      locate();
-      for (const [tap, { operand, weightRow }] of taps.entries())
-        decodeRow(operand, item.values[weightRow], weights[tap]);
-      for (item.row = 0; item.row < rows; item.row++) {
-        const input = inputs[item.row];
-        for (const [tap, weight] of weights.entries()) {
-          let sum = 0;
-          for (let k = 0; k < depth; k++) sum += input[k] * weight[k];
-          item.taps[tap] = sum;
+    for (const [matrix, own] of matrices) {
+      for (item.column = 0; item.column < columns; item.column++) {
+        locate();
+        for (const [tap, { operand, weightRow }] of taps.entries())
+          decodeRow(operand, matrix * matrixRows(kernel, operand) + item.values[weightRow], weights[tap]);
+        for (const row of own) {
+          item.row = row;
+          for (const [tap, weight] of weights.entries()) {
+            let sum = 0;
+            for (let k = 0; k < depth; k++) sum += inputs[row][k] * weight[k];
+            item.taps[tap] = sum;
+          }
+          store();
         }
-        store();
       }
     }
   }
@@ -122,6 +135,9 @@ export function evaluateKernel(kernel: KernelDescription, bindings: readonly Uin
   const memory = { operands, bytes, read: operands.map((operand, index) => elementReader(operand, bytes[index])) };
   if (kernel.kind === "linear") runLinear(kernel, rows, memory);
   else if (kernel.kind === "attention") runAttention(kernel, rows, memory);
+  else if (kernel.kind === "route") runRoute(kernel, rows, memory);
+  else if (kernel.kind === "convolution") runConvolution(kernel, rows, memory);
+  else if (kernel.kind === "delta") runDelta(kernel, rows, memory);
   else if (kernel.kind === "sample") runSample(kernel, rows, memory);
   else {
     const [item, store] = prepareBody(kernel.body, memory);

@@ -1,8 +1,8 @@
 import { type DenseFormat, elementBytes } from "../../graph/format.js";
 import { type Lines, range } from "../code.js";
 import { type AttentionKernel, sharedHeads } from "../kernel.js";
-import { loadElement, readEight } from "./decode.js";
-import { add, get, hoistConstants, lane, loop, max, min, mul, op, set, type WasmModule } from "./module.js";
+import { loadElement, readEight, storeLanes } from "./decode.js";
+import { add, get, hoistConstants, loop, max, min, mul, op, set, type WasmModule } from "./module.js";
 import { combineFour, combineLanes, exp, splatLane } from "./vector.js";
 
 /**
@@ -32,16 +32,12 @@ export function writeAttention(module: WasmModule, kernel: AttentionKernel): voi
     size % 8 !== 0 && body(size % 8),
   ];
 
-  /** Replaces a chunk of a head's result. Past the head's end lies another unit's, which must not be touched. */
+  /** Replaces a chunk of a head's result. */
   const update = (head: number, count: number, next: (old: string, half: number) => string): Lines => [
     set("target", element(result, queryRow(head))),
     range(Math.ceil(count / 4)).map((half) => [
       set("vnext", next(module.access("v128.load", result, get("target"), 16 * half), half)),
-      count >= 4 * half + 4
-        ? module.access("v128.store", result, get("target"), 16 * half, get("vnext"))
-        : range(count % 4).map((index) =>
-            module.access("i32.store", result, get("target"), 16 * half + 4 * index, lane(get("vnext"), index)),
-          ),
+      storeLanes(module, result, get("target"), get("vnext"), count - 4 * half, 16 * half),
     ]),
   ];
 

@@ -1,6 +1,6 @@
 import { BAND_ROWS, isPacked } from "../../graph/format.js";
 import { range } from "../code.js";
-import type { Operand, Section } from "../kernel.js";
+import { type LinearKernel, matrixRows, type Section } from "../kernel.js";
 import { Interpreter } from "../reference/scalar.js";
 
 /** One of the dot products of four neighbouring columns. */
@@ -22,7 +22,8 @@ export interface BandPlan {
  * pattern in the first four columns and checks it against all the others. Where none holds, as with heads of 10 values,
  * each place gets a band of its own.
  */
-export function planBands({ columns, taps, body }: Section, operands: readonly Operand[]): BandPlan {
+export function planBands({ columns, taps, body }: Section, kernel: LinearKernel): BandPlan {
+  const { operands, routing } = kernel;
   const item = new Interpreter(body.code, []);
   const evaluate = item.evaluator(taps.map(({ weightRow }) => weightRow));
   const rows = taps.map(() => new Int32Array(columns));
@@ -52,7 +53,9 @@ export function planBands({ columns, taps, body }: Section, operands: readonly O
       first + place.lane >= columns || (sameBand(place, bands[band], first) && rowAt(place, first) % BAND_ROWS === row)
     );
   };
-  const isRegular = range(Math.ceil(columns / 4)).every((four) => all.every((place) => holds(place, 4 * four)));
+  const expertsAlign = !routing || taps.every(({ operand }) => matrixRows(kernel, operand) % BAND_ROWS === 0);
+  const isRegular =
+    expertsAlign && range(Math.ceil(columns / 4)).every((four) => all.every((place) => holds(place, 4 * four)));
   return isRegular
     ? { bands, sources }
     : { bands: all, sources: places.map((own) => own.map((place) => ({ band: all.indexOf(place) }))) };

@@ -44,11 +44,14 @@ export function loadScales(module: WasmModule, operand: number, format: PackedFo
           op("f32x4.convert_i32x4_s", op("i32x4.shr_s", op("i32x4.shl", get("vsubs"), 24 - 8 * byte), 24)),
         )
       : value;
+  const scale = format.powerScales
+    ? op("i32x4.shl", op("i16x8.sub_sat_u", get("vpairs"), module.bits(1)), 23)
+    : highHalves(module, op("i32x4.shl", get("vpairs"), 16));
   const bias = format.bias ? withSub(highHalves(module, get("vpairs")), 1) : module.float(0);
   return [
     set("vpairs", load(scales, format.groupSize)),
     subScales && set("vsubs", load(subScales, format.subGroupSize as number)),
-    set("vscale", withSub(highHalves(module, op("i32x4.shl", get("vpairs"), 16)), 0)),
+    set("vscale", withSub(scale, 0)),
     set(
       "vbias",
       format.zeroPoint && !format.codeTable
@@ -158,4 +161,20 @@ export function readEight(module: WasmModule, operand: number, address: string, 
     isHalf && set(name, module.access("v128.load", operand, address)),
     range(2).map((half) => set(`${name}${half}`, firstLanes(module, value(half), count - 4 * half))),
   ];
+}
+
+/** Stores a vector's first `count` lanes. Past them may lie another unit's memory, which must not be touched. */
+export function storeLanes(
+  module: WasmModule,
+  operand: number,
+  address: string,
+  vector: string,
+  count: number,
+  offset = 0,
+): Lines {
+  return count >= 4
+    ? module.access("v128.store", operand, address, offset, vector)
+    : range(count).map((index) =>
+        module.access("i32.store", operand, address, offset + 4 * index, lane(vector, index)),
+      );
 }

@@ -2,6 +2,8 @@ import type { KernelDescription, SampleKernel } from "../kernel.js";
 import { writeAttention } from "./attention.js";
 import { writeLinear } from "./linear.js";
 import { type WasmKernel, WasmModule, type WasmOptions } from "./module.js";
+import { writeConvolution, writeDelta } from "./recurrent.js";
+import { writeRoute } from "./route.js";
 import { writeMap, writeReduce } from "./rowwise.js";
 
 /** Sampling is one short pass of branchy code, which JavaScript does as well. */
@@ -12,6 +14,9 @@ export function generateWasm(kernel: WasmDescription, options: WasmOptions): Was
   if (kernel.kind === "map") writeMap(module, kernel);
   else if (kernel.kind === "reduce") writeReduce(module, kernel);
   else if (kernel.kind === "linear") writeLinear(module, kernel);
+  else if (kernel.kind === "route") writeRoute(module, kernel);
+  else if (kernel.kind === "convolution") writeConvolution(module, kernel);
+  else if (kernel.kind === "delta") writeDelta(module, kernel);
   else writeAttention(module, kernel);
   return module.finish();
 }
@@ -23,6 +28,8 @@ export function hotBinding(kernel: WasmDescription): number {
       ? kernel.sections[0].taps[0].operand
       : kernel.kind === "attention"
         ? kernel.ports[1]
-        : kernel.body.operand;
+        : "ports" in kernel
+          ? kernel.ports[0]
+          : kernel.body.operand;
   return kernel.operands[operand].binding;
 }

@@ -1,12 +1,13 @@
 import { BAND_ROWS, type DenseFormat, elementBytes, isPacked, type PackedFormat } from "../../graph/format.js";
 import { invariant } from "../../host/errors.js";
 import { type Lines, range } from "../code.js";
-import type { LinearKernel, Section } from "../kernel.js";
+import { type LinearKernel, matrixRows, type Section } from "../kernel.js";
 import { BUNDLE, stagingOf } from "../staging.js";
 import { type BandPlan, type Place, planBands } from "./bands.js";
 import { laneOfRow, readEight, vectorOf } from "./decode.js";
-import { add, call, get, hoistConstants, loop, min, mul, op, set, type WasmModule, when } from "./module.js";
+import { add, call, get, hoistConstants, loop, min, mul, op, set, term, type WasmModule, when } from "./module.js";
 import { dotResult, packedDot, suitsNarrowDot } from "./packed-dot.js";
+import { loadRouteField } from "./route.js";
 import { BodyWriter } from "./scalar.js";
 import { type StagedInput, writeStaging } from "./stage.js";
 import { combineFour, shuffle, splatLane } from "./vector.js";
@@ -15,6 +16,8 @@ import { combineFour, shuffle, splatLane } from "./vector.js";
  * Mat-vec and mat-mat. A unit is a block of columns by a block of rows: its weights stay in the first-level cache while
  * the staged rows pass by, a tile at a time. Four columns are finished together, so the epilogue runs on vectors. Every
  * row of a tile has the same arithmetic, so a result does not depend on the tile, the unit or the thread.
+ *
+ * For experts, a unit's rows are one run in the sorted order of pairs.
  */
 const BLOCK_COLUMNS = 16;
 const BLOCK_ROWS = 128;
@@ -53,9 +56,15 @@ function floatDots(module: WasmModule, operand: number, tap: number, staged: Sta
 }
 
 /** Sets `vtap<tap>_<row>` for each packed tap. */
-function packedTaps(module: WasmModule, section: Section, staged: StagedInput, rows: number): Lines {
+function packedTaps(
+  module: WasmModule,
+  kernel: LinearKernel,
+  section: Section,
+  staged: StagedInput,
+  rows: number,
+): Lines {
   if (!section.taps.some(({ operand }) => isPacked(module.operands[operand].format))) return undefined;
-  const { bands, sources } = planBands(section, module.operands);
+  const { bands, sources } = planBands(section, kernel);
   const xs = range(rows).map((row) => `x${row}`);
   const products = bands.map((place, band) => {
     const { operand } = section.taps[place.tap];
@@ -91,11 +100,15 @@ function packedTaps(module: WasmModule, section: Section, staged: StagedInput, r
 /** Declares the function that does one section's units. */
 function writeSection(
   module: WasmModule,
-  section: Section,
+  kernel: LinearKernel,
   index: number,
   staged: StagedInput,
   mostRows: number,
 ): string {
+  const { routing } = kernel;
+  const section = kernel.sections[index];
+  const resultRow = (row: string): string => (routing ? loadRouteField(module, routing.routes, row, "pair") : row);
+  const inputRow = (row: string): string => (routing ? op("i32.div_u", resultRow(row), routing.pairsPerInput) : row);
   const { columns, taps, body } = section;
   const formats = taps.map(({ operand }) => module.operands[operand].format);
   const tile = range(formats.every(isPacked) ? mostRows : Math.min(mostRows, FLOAT_TILE_ROWS));
@@ -111,7 +124,12 @@ function writeSection(
   const weightRows = range(4).map((lane) => [
     set("column", min(add(get("four"), lane), columns - 1)),
     locate.evaluate(taps.map(({ weightRow }) => weightRow)),
-    taps.map(({ weightRow }, tap) => set(`weight_row${tap}_${lane}`, locate.lane(weightRow, 0))),
+    taps.map(({ operand, weightRow }, tap) =>
+      set(
+        `weight_row${tap}_${lane}`,
+        add(locate.lane(weightRow, 0), routing ? mul(get("expert"), matrixRows(kernel, operand)) : 0),
+      ),
+    ),
   ]);
   const floatTaps = taps.map(
     ({ operand }, tap) =>
@@ -126,13 +144,13 @@ function writeSection(
         ),
       ],
   );
-  const dots = [weightRows, floatTaps, packedTaps(module, section, staged, tile.length)];
+  const dots = [weightRows, floatTaps, packedTaps(module, kernel, section, staged, tile.length)];
   const finish = tile.map((row) => {
     const at = add(get("first_row"), row);
     const sums = taps.map((_, tap) => get(`vtap${tap}_${row}`));
-    const four = columns >= 4 && call(epilogue(true), at, get("four"), ...sums);
+    const four = columns >= 4 && call(epilogue(true), resultRow(at), get("four"), ...sums);
     const few = range(columns % 4).map((lane) =>
-      call(epilogue(false), at, add(get("four"), lane), ...sums.map((sum) => splatLane(sum, lane))),
+      call(epilogue(false), resultRow(at), add(get("four"), lane), ...sums.map((sum) => splatLane(sum, lane))),
     );
     return when(
       op("i32.lt_s", at, get("end_row")),
@@ -140,7 +158,7 @@ function writeSection(
     );
   });
 
-  return module.func(`section${index}`, ["block", "start_row", "end_row"], undefined, () => [
+  return module.func(`section${index}`, ["block", "start_row", "end_row", "expert"], undefined, () => [
     set("start", mul(get("block"), BLOCK_COLUMNS)),
     set("end", min(add(get("start"), BLOCK_COLUMNS), columns)),
     loop("first_row", get("start_row"), get("end_row"), tile.length, [
@@ -149,7 +167,7 @@ function writeSection(
           `x${row}`,
           module.address(
             staged.operand,
-            mul(min(add(get("first_row"), row), add(get("end_row"), -1)), staged.rowBytes),
+            mul(inputRow(min(add(get("first_row"), row), add(get("end_row"), -1))), staged.rowBytes),
           ),
         ),
       ),
@@ -158,8 +176,23 @@ function writeSection(
   ]);
 }
 
+/** Sets `start_row` and `end_row`, and for experts, `expert`. A run whose expert is not held ends the unit. */
+function locateRows(module: WasmModule, { routing }: LinearKernel, block: string): Lines {
+  if (!routing)
+    return [
+      set("start_row", mul(block, BLOCK_ROWS)),
+      set("end_row", min(add(get("start_row"), BLOCK_ROWS), get("rows"))),
+    ];
+  return [
+    set("expert", add(loadRouteField(module, routing.routes, block, "expert"), -routing.first)),
+    when(op("i32.ge_u", get("expert"), routing.held), "(return)"),
+    set("start_row", loadRouteField(module, routing.routes, block, "start")),
+    set("end_row", loadRouteField(module, routing.routes, block, "end")),
+  ];
+}
+
 export function writeLinear(module: WasmModule, kernel: LinearKernel): void {
-  const { sections, geometry, operands, staged: operand } = kernel;
+  const { sections, geometry, operands, routing, staged: operand } = kernel;
   invariant(operand !== undefined, "a linear kernel for the cpu has no staging space");
   const depth = operands[kernel.input].columns;
   const formats = sections.flatMap(({ taps }) => taps.map((tap) => operands[tap.operand].format));
@@ -171,7 +204,7 @@ export function writeLinear(module: WasmModule, kernel: LinearKernel): void {
     narrow,
     bundleBytes: narrow ? BUNDLE.values + 128 : BUNDLE.mostBytes,
   };
-  writeStaging(module, kernel.input, staged);
+  writeStaging(module, kernel.input, staged, routing?.pairsPerInput ?? 1);
 
   const tileRows = Math.min(kernel.rows.bound, geometry.style === "direct" ? geometry.columns : 4);
   let blocks = 0;
@@ -179,10 +212,11 @@ export function writeLinear(module: WasmModule, kernel: LinearKernel): void {
     const start = blocks;
     blocks += Math.ceil(section.columns / BLOCK_COLUMNS);
     const run = call(
-      writeSection(module, section, index, staged, tileRows),
+      writeSection(module, kernel, index, staged, tileRows),
       add(get("block"), -start),
       get("start_row"),
       get("end_row"),
+      routing ? get("expert") : term(0),
     );
     return when(op("i32.lt_s", get("block"), blocks), [run, "(return)"]);
   });
@@ -190,13 +224,12 @@ export function writeLinear(module: WasmModule, kernel: LinearKernel): void {
   module.phase(
     {
       name: "multiply",
-      units: (rows) => blocks * Math.ceil(rows / BLOCK_ROWS),
+      units: (rows) => blocks * (routing ? Math.min(rows, routing.experts) : Math.ceil(rows / BLOCK_ROWS)),
       nanoseconds: (rows) => (rows * weightRows * depth) / 20,
     },
     [
       set("block", op("i32.rem_u", get("unit"), blocks)),
-      set("start_row", mul(op("i32.div_u", get("unit"), blocks), BLOCK_ROWS)),
-      set("end_row", min(add(get("start_row"), BLOCK_ROWS), get("rows"))),
+      locateRows(module, kernel, op("i32.div_u", get("unit"), blocks)),
       branches,
     ],
   );

@@ -97,7 +97,7 @@ function quantizeBundle(module: WasmModule, input: number, { operand, narrow }: 
 }
 
 /** The first phase of a linear kernel. A unit is a row, which is quantized on its own. */
-export function writeStaging(module: WasmModule, input: number, staged: StagedInput): void {
+export function writeStaging(module: WasmModule, input: number, staged: StagedInput, rowsPerInput: number): void {
   const { operand, depth, floatBytes, bundles, bundleBytes, rowBytes } = staged;
   const whole = depth - (depth % 4);
   const copy = (at: string | number, count: number): string =>
@@ -114,14 +114,17 @@ export function writeStaging(module: WasmModule, input: number, staged: StagedIn
     quantizeBundle(module, input, staged, count),
   ];
   const full = Math.floor(depth / BUNDLE_VALUES);
-  module.phase({ name: "stage", units: (rows) => rows, nanoseconds: (rows) => (rows * depth) / 2 }, [
-    set("first", mul(get("unit"), depth)),
-    set("row_start", module.address(operand, mul(get("unit"), rowBytes))),
-    floatBytes > 0 && [
-      loop("at", 0, whole, 4, copy(get("at"), 4)),
-      range((floatBytes / 4 - whole) / 4).map((rest) => copy(whole + 4 * rest, depth - whole - 4 * rest)),
+  module.phase(
+    { name: "stage", units: (rows) => rows / rowsPerInput, nanoseconds: (rows) => (rows * depth) / rowsPerInput / 2 },
+    [
+      set("first", mul(get("unit"), depth)),
+      set("row_start", module.address(operand, mul(get("unit"), rowBytes))),
+      floatBytes > 0 && [
+        loop("at", 0, whole, 4, copy(get("at"), 4)),
+        range((floatBytes / 4 - whole) / 4).map((rest) => copy(whole + 4 * rest, depth - whole - 4 * rest)),
+      ],
+      bundles > 0 && full > 0 && loop("bundle", 0, full, 1, quantize(get("bundle"), BUNDLE_VALUES)),
+      bundles > full && quantize(full, depth % BUNDLE_VALUES),
     ],
-    bundles > 0 && full > 0 && loop("bundle", 0, full, 1, quantize(get("bundle"), BUNDLE_VALUES)),
-    bundles > full && quantize(full, depth % BUNDLE_VALUES),
-  ]);
+  );
 }

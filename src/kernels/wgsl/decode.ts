@@ -22,9 +22,12 @@ function scaleFunction(shader: Shader, operand: number, format: PackedFormat): s
   const signedByte = (index: string, offset: number): string =>
     `f32(extractBits(bitcast<i32>(${shader.word(operand, `((${index}) >> 2)`, offset)}), u32((${index}) & 3) * 8u, 8u))`;
   return shader.declare(name, () => {
-    const group = format.bias
-      ? `unpack2x16float(${shader.word(operand, "group", scales.offset)})`
-      : `vec2(unpack2x16float(${shader.word(operand, "(group >> 1)", scales.offset)} >> (u32(group & 1) * 16u)).x, 0.0)`;
+    const byte = `extractBits(${shader.word(operand, "(group >> 2)", scales.offset)}, u32(group & 3) * 8u, 8u)`;
+    const group = format.powerScales
+      ? `vec2(bitcast<f32>((max(${byte}, 1u) - 1u) << 23u), 0.0)`
+      : format.bias
+        ? `unpack2x16float(${shader.word(operand, "group", scales.offset)})`
+        : `vec2(unpack2x16float(${shader.word(operand, "(group >> 1)", scales.offset)} >> (u32(group & 1) * 16u)).x, 0.0)`;
     const sub =
       subScales &&
       (format.bias

@@ -35,10 +35,9 @@ function accumulate(
 }
 
 function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geometry: DirectGeometry): SectionTile {
-  const section = kernel.sections[index];
-  const { taps } = section;
+  const { taps } = kernel.sections[index];
   const { workgroup } = geometry;
-  const { weightRow, finish } = declareSection(shader, section, index);
+  const { inputRow, weightRow, finish } = declareSection(shader, kernel, index);
   const size = chunkSize(
     [kernel.input, ...taps.map(({ operand }) => operand)].map((operand) => kernel.operands[operand]),
   );
@@ -90,7 +89,7 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
     let lane = thread % ${team};
     let column = first_column + thread / ${team} * ${items.length};
     ${weights.map(({ item, tap, name }) => `let ${name}_row = ${weightRow(tap, `column + ${item}`)};`)}
-    ${rows.map((row) => `let row${row} = min(first_row + ${row}, rows - 1);`)}
+    ${rows.map((row) => `let row${row} = ${inputRow(`first_row + ${row}`)};`)}
     ${sums.map((sum) => `var ${sum} = 0.0;`)}
     for (var chunk = ${team === 1 ? 0 : "lane"}; chunk < ${chunks}; chunk += ${team}) {
       ${inputs.map(({ lines }) => lines)}
@@ -114,6 +113,7 @@ export function directLinearShader(kernel: LinearKernel, wanted: DirectGeometry)
     header: `// Up to ${threads_per_row} threads share ${rows_per_thread} weight rows, for ${columns} activation rows.`,
     workgroup,
     tileRows: columns,
+    cell: threads_per_row > 1 ? { name: "partial[0]", type: "f32" } : undefined,
     tiles: kernel.sections.map((_, index) => sectionTile(shader, kernel, index, geometry)),
   });
 }

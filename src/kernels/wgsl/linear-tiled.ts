@@ -60,9 +60,8 @@ function sectionTile(
   index: number,
   { threads_x, threads_y }: TiledGeometry,
 ): SectionTile {
-  const section = kernel.sections[index];
-  const { taps } = section;
-  const { weightRow, finish } = declareSection(shader, section, index);
+  const { taps } = kernel.sections[index];
+  const { inputRow, weightRow, finish } = declareSection(shader, kernel, index);
   const items = range(Math.floor(MAX_TAPS / taps.length));
   const rows = range(THREAD_ROWS);
   const columns = items.length * threads_x;
@@ -85,7 +84,7 @@ function sectionTile(
       tile: "input_tile",
       stride: inputStride,
       count: inputStride,
-      source: "min(first_row + line, rows - 1)",
+      source: inputRow("first_row + line"),
       place: "line",
     },
   ];
@@ -133,6 +132,7 @@ export function tiledLinearShader(kernel: LinearKernel, geometry: TiledGeometry)
     header: `// Tiles of ${threads_y * THREAD_ROWS} activation rows by ${threads_x * MAX_TAPS} weight rows, ${STEP} deep.`,
     workgroup: threads_x * threads_y,
     tileRows: threads_y * THREAD_ROWS,
+    cell: { name: "input_tile[0]", type: "vec4" },
     tiles: kernel.sections.map((_, index) => sectionTile(shader, kernel, index, geometry)),
   });
 }

@@ -1,9 +1,14 @@
+import type { RouteField } from "../../graph/ops/experts.js";
 import { code, type Lines } from "../code.js";
-import type { LinearKernel, Section } from "../kernel.js";
+import { type LinearKernel, matrixRows } from "../kernel.js";
+import { loadRouteField } from "./route.js";
 import { evaluate, runBody } from "./scalar.js";
 import { Shader, type WgslKernel } from "./shader.js";
 
-/** What both linear kernels share: the epilogue slot, and how workgroups are dealt out to sections and row tiles. */
+/**
+ * What both linear kernels share: the epilogue slot, and how workgroups are dealt out to sections and row tiles. For
+ * experts, the rows that a section sees are places in the sorted order of pairs, and `rows` is the end of one run.
+ */
 
 export function linearShaderOf(kernel: LinearKernel): Shader {
   return new Shader(kernel, [
@@ -13,14 +18,19 @@ export function linearShaderOf(kernel: LinearKernel): Shader {
 }
 
 export interface SectionCode {
+  /** The row of the input. A row past the end gets the last one's. */
+  inputRow(row: string): string;
   /** The weight row of a tap, for a column. A column past the end gets the last one's, so that loops need no guard. */
   weightRow(tap: number, column: string): string;
   /** Runs the epilogue, if the row and column exist. */
   finish(row: string, column: string, taps: readonly string[]): string;
 }
 
-export function declareSection(shader: Shader, { columns, taps, body }: Section, index: number): SectionCode {
-  const rowFunctions = taps.map(({ weightRow }, tap) => {
+export function declareSection(shader: Shader, kernel: LinearKernel, index: number): SectionCode {
+  const { routing } = kernel;
+  const { columns, taps, body } = kernel.sections[index];
+  const resultRow = (row: string): string => (routing ? loadRouteField(shader, routing.routes, row, "pair") : row);
+  const rowFunctions = taps.map(({ operand, weightRow }, tap) => {
     const name = `weight_row${index}_${tap}`;
     return shader.declare(
       name,
@@ -28,7 +38,7 @@ export function declareSection(shader: Shader, { columns, taps, body }: Section,
       fn ${name}(item: i32) -> i32 {
         let column = min(item, ${columns - 1});
         ${evaluate(shader, body.code, [weightRow])}
-        return v${weightRow};
+        return ${routing && `expert * ${matrixRows(kernel, operand)} + `}v${weightRow};
       }`,
     );
   });
@@ -40,9 +50,10 @@ export function declareSection(shader: Shader, { columns, taps, body }: Section,
     }`,
   );
   return {
+    inputRow: (row) => `${resultRow(`min(${row}, rows - 1)`)}${routing ? ` / ${routing.pairsPerInput}` : ""}`,
     weightRow: (tap, column) => `${rowFunctions[tap]}(${column})`,
     finish: (row, column, sums) =>
-      `if (${row} < rows && ${column} < ${columns}) { ${epilogue}(${row}, ${column}, ${sums.join(", ")}); }`,
+      `if (${row} < rows && ${column} < ${columns}) { ${epilogue}(${resultRow(row)}, ${column}, ${sums.join(", ")}); }`,
   };
 }
 
@@ -53,12 +64,42 @@ export interface SectionTile {
   readonly body: Lines;
 }
 
-/** The workgroups of one tile of `tileRows` rows are consecutive, section after section. */
-export function finishLinear(
+interface LinearLayout {
+  readonly header: Lines;
+  readonly workgroup: number;
+  readonly tileRows: number;
+  readonly tiles: readonly SectionTile[];
+  /** For sections that have barriers: a piece of their workgroup memory, which is free between them. */
+  readonly cell?: { readonly name: string; readonly type: "f32" | "vec4" };
+}
+
+/** A workgroup takes one run of pairs, a tile at a time. Barriers need a count that the compiler knows to be uniform. */
+function eachTileOfRun(
   shader: Shader,
-  kernel: LinearKernel,
-  layout: { header: Lines; workgroup: number; tileRows: number; tiles: readonly SectionTile[] },
-): WgslKernel {
+  routing: NonNullable<LinearKernel["routing"]>,
+  { tileRows, cell }: LinearLayout,
+  branches: Lines,
+): Lines {
+  const { routes, first, held, experts } = routing;
+  const field = (name: RouteField): string => loadRouteField(shader, routes, "run", name);
+  shader.declare("expert", () => "var<private> expert: i32;");
+  return code`
+    if (run >= min(rows, ${experts})) { return; }
+    expert = ${field("expert")} - ${first};
+    let start = ${field("start")};
+    let own = select(0, ${field("end")} - start, expert >= 0 && expert < ${held});
+    ${cell && `if (thread == 0) { ${cell.name} = ${cell.type}(f32(own)); }`}
+    let count = ${cell ? `i32(vec4(workgroupUniformLoad(&${cell.name})).x)` : "own"};
+    for (var done = 0; done < count; done += ${tileRows}) {
+      let first_row = start + done;
+      let rows = start + count;
+      ${branches}
+      ${cell && "workgroupBarrier();"}
+    }`;
+}
+
+/** The workgroups of one tile of `tileRows` rows, or of one run, are consecutive, section after section. */
+export function finishLinear(shader: Shader, kernel: LinearKernel, layout: LinearLayout): WgslKernel {
   const { header, workgroup, tileRows, tiles } = layout;
   let perTile = 0;
   const branches = tiles.map(({ columns, body }, index) => {
@@ -73,6 +114,15 @@ export function finishLinear(
     perTile += Math.ceil(kernel.sections[index].columns / columns);
     return `${index > 0 ? "else " : ""}if (part < ${perTile}) { ${name}(first_row, (part - ${start}) * ${columns}, thread, rows); }`;
   });
+  const { routing } = kernel;
+  if (routing) {
+    const main = [
+      `let run = group / ${perTile};`,
+      `let part = group % ${perTile};`,
+      eachTileOfRun(shader, routing, layout, branches),
+    ];
+    return shader.finish(header, workgroup, main, (pairs) => perTile * Math.min(pairs, routing.experts));
+  }
   const main = code`
     let first_row = group / ${perTile} * ${tileRows};
     let part = group % ${perTile};

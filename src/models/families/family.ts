@@ -3,12 +3,27 @@ import type { Activation, HirModule } from "../../graph/blocks.js";
 import type { Json } from "../json.js";
 import type { WeightCatalog } from "../weights.js";
 
-export interface Family {
+export interface Names {
   readonly modelType: string;
-  /** The class names in config.json's `architectures` that this family runs. */
+  /** The class names in config.json's `architectures`. */
   readonly architectures: readonly string[];
+}
+
+export interface Family extends Names {
+  /** What sets it apart, for the table in docs/models.md. */
+  readonly summary: string;
+  /** The multimodal model whose `text_config` is of this family. */
+  readonly within?: Names;
+  readonly gguf: {
+    /** Its `general.architecture`. */
+    readonly architecture: string;
+    /** For an architecture that families share: whether a file is of this one. */
+    claims?(config: Json): boolean;
+    /** Config keys beyond those that all families have, from the architecture's metadata. */
+    config?(metadata: Json, common: Json, name: string): Json;
+  };
   /** Checks the config, before any weights file is opened. The result builds the blocks from the tensor headers. */
-  configure(config: Json): (weights: WeightCatalog) => HirModule;
+  configure(config: Json, name: string): (weights: WeightCatalog) => HirModule;
 }
 
 /** A size in a config, with the value that transformers gives it when it is absent. */
@@ -19,7 +34,10 @@ export const size = (fallback: number) =>
     .min(1)
     .max(2 ** 30)
     .default(fallback);
-export const optionalSize = size(1).removeDefault().optional();
+export const requiredSize = size(1).removeDefault();
+export const optionalSize = requiredSize.optional();
+export const flag = (fallback: boolean) => z.boolean().default(fallback);
+export const epsilon = (fallback: number) => z.number().min(0).max(1).default(fallback);
 
 const ACTIVATIONS = {
   silu: "silu",

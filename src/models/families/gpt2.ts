@@ -1,8 +1,8 @@
 import { z } from "zod/v3";
 import type { Block, Norm, Projection } from "../../graph/blocks.js";
 import { parseWith } from "../json.js";
-import type { Extent, View } from "../weights.js";
-import { activation, type Family, optionalSize, size } from "./family.js";
+import type { Extent } from "../weights.js";
+import { activation, epsilon, type Family, flag, optionalSize, size } from "./family.js";
 
 const configSchema = z
   .object({
@@ -13,24 +13,32 @@ const configSchema = z
     n_head: size(12),
     n_inner: optionalSize,
     activation_function: activation("gelu_new"),
-    layer_norm_epsilon: z.number().min(0).max(1).default(1e-5),
-    scale_attn_weights: z.boolean().default(true),
-    scale_attn_by_inverse_layer_idx: z.boolean().default(false),
-    tie_word_embeddings: z.boolean().default(true),
+    layer_norm_epsilon: epsilon(1e-5),
+    scale_attn_weights: flag(true),
+    scale_attn_by_inverse_layer_idx: flag(false),
+    tie_word_embeddings: flag(true),
   })
   .refine((config) => config.n_embd % config.n_head === 0, { path: ["n_head"], message: "must divide n_embd" });
 
 export const gpt2: Family = {
   modelType: "gpt2",
   architectures: ["GPT2LMHeadModel", "GPT2DoubleHeadsModel", "GPT2Model"],
-  configure(json) {
+  summary: "Learned positions, layer norm",
+  gguf: {
+    architecture: "gpt2",
+    config: (metadata) => ({
+      n_inner: metadata.feed_forward_length,
+      layer_norm_epsilon: metadata["attention.layer_norm_epsilon"],
+    }),
+  },
+  configure(json, configName) {
     const {
       hidden_size: n_embd,
       num_hidden_layers: n_layer,
       num_attention_heads: n_head,
       max_position_embeddings: n_positions,
     } = json;
-    const config = parseWith(configSchema, { n_embd, n_layer, n_head, n_positions, ...json }, "config.json");
+    const config = parseWith(configSchema, { n_embd, n_layer, n_head, n_positions, ...json }, configName);
     const headSize = config.n_embd / config.n_head;
     const hidden: Extent = ["hidden", config.n_embd];
     const queries: Extent = ["heads", config.n_embd];
@@ -40,33 +48,43 @@ export const gpt2: Family = {
 
     return (weights) => {
       const root = weights.prefixInUse("transformer.");
+      const { isGguf } = weights;
+      const named = (safetensors: string, gguf: string): string => (isGguf ? gguf : root + safetensors);
       const norm = (name: string): Norm => ({
         kind: "layer_norm",
         epsilon: config.layer_norm_epsilon,
         weight: weights.take(`${name}.weight`, [hidden]),
         bias: weights.take(`${name}.bias`, [hidden]),
       });
-      const conv1d = (name: string, outputs: Extent, inputs: Extent, part?: View["part"]): Projection =>
-        weights.projection(name, outputs, inputs, true, { transposed: true, part });
+      const conv1d = (name: string, outputs: Extent, inputs: Extent, third?: number): Projection =>
+        weights.projection(name, outputs, inputs, true, {
+          transposed: !isGguf,
+          part: third === undefined ? undefined : { of: 3 * outputs[1], start: third * outputs[1] },
+        });
       const [tokens, head] = weights.embeddingAndHead(
-        `${root}wte.weight`,
-        "lm_head.weight",
+        named("wte.weight", "token_embd.weight"),
+        isGguf ? "output.weight" : "lm_head.weight",
         [vocabulary, hidden],
         config.tie_word_embeddings,
       );
-      const positions = weights.take(`${root}wpe.weight`, [["positions", config.n_positions], hidden]);
+      const positions = weights.take(named("wpe.weight", "position_embd.weight"), [
+        ["positions", config.n_positions],
+        hidden,
+      ]);
       const blocks: Block[] = [{ kind: "embedding", name: "embedding", tokens, positions }];
       for (let layer = 0; layer < config.n_layer; layer++) {
-        const at = `${root}h.${layer}`;
+        const at = (safetensors: string, gguf: string): string =>
+          named(`h.${layer}.${safetensors}`, `blk.${layer}.${gguf}`);
+        const joined = at("attn.c_attn", "attn_qkv");
         blocks.push({
           kind: "attention",
           name: `layers.${layer}.attention`,
           layer,
-          norm: norm(`${at}.ln_1`),
-          query: conv1d(`${at}.attn.c_attn`, queries, hidden, [0, 3]),
-          key: conv1d(`${at}.attn.c_attn`, keys, hidden, [1, 3]),
-          value: conv1d(`${at}.attn.c_attn`, keys, hidden, [2, 3]),
-          output: conv1d(`${at}.attn.c_proj`, hidden, queries),
+          norm: norm(at("ln_1", "attn_norm")),
+          query: conv1d(joined, queries, hidden, 0),
+          key: conv1d(joined, keys, hidden, 1),
+          value: conv1d(joined, keys, hidden, 2),
+          output: conv1d(at("attn.c_proj", "attn_output"), hidden, queries),
           heads: config.n_head,
           scale:
             (config.scale_attn_weights ? headSize ** -0.5 : 1) /
@@ -77,13 +95,18 @@ export const gpt2: Family = {
           kind: "mlp",
           name: `layers.${layer}.mlp`,
           layer,
-          norm: norm(`${at}.ln_2`),
+          norm: norm(at("ln_2", "ffn_norm")),
           activation: config.activation_function,
-          up: conv1d(`${at}.mlp.c_fc`, mlp, hidden),
-          down: conv1d(`${at}.mlp.c_proj`, hidden, mlp),
+          up: conv1d(at("mlp.c_fc", "ffn_up"), mlp, hidden),
+          down: conv1d(at("mlp.c_proj", "ffn_down"), hidden, mlp),
         });
       }
-      blocks.push({ kind: "head", name: "head", norm: norm(`${root}ln_f`), projection: { weight: head } });
+      blocks.push({
+        kind: "head",
+        name: "head",
+        norm: norm(named("ln_f", "output_norm")),
+        projection: { weight: head },
+      });
       return { stage: "hir", blocks, vocabularySize: config.vocab_size, contextTokens: config.n_positions };
     };
   },

@@ -98,6 +98,17 @@ function buildProgram(): Command {
     .option("--json", "print one JSON document")
     .action(async (plan, flags) => (await import("./bench.js")).benchCommand(plan, flags));
 
+  modelCommand(
+    program,
+    "perplexity",
+    "measure how well the model predicts a text, and so what a weight transformation costs",
+  )
+    .requiredOption("--text <file>", "the text")
+    .option("--max-tokens <count>", "score only this many, from its start", count)
+    .option("--compare", "measure the checkpoint's own weights too")
+    .option("--json", "print one JSON document")
+    .action(async (plan, flags) => (await import("./perplexity.js")).perplexityCommand(plan, flags));
+
   program
     .command("validate")
     .description("check plans; by default their structure alone, offline")

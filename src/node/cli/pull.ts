@@ -39,12 +39,14 @@ async function modelsOf(paths: readonly string[]): Promise<Named[]> {
   });
 }
 
-async function headOf({ files, weightFiles }: Model, name: string): Promise<string | undefined> {
-  if (TOKENIZER_FILES.includes(name)) return undefined;
-  const headerBytes = weightFiles.find((file) => file.name === name)?.headerBytes;
+/** What validation reads of a file, for the lock to keep. */
+async function keptOf({ files, weightFiles }: Model, name: string): Promise<{ head?: string; outline?: string }> {
+  if (TOKENIZER_FILES.includes(name)) return {};
+  const { headerBytes, outline } = weightFiles.find((file) => file.name === name) ?? {};
+  if (outline) return { outline: Buffer.from(outline).toString("base64") };
   const head = headerBytes === undefined ? ((await files.read(name)) as Uint8Array) : new Uint8Array(headerBytes);
   if (headerBytes !== undefined) await (await files.open(name))?.read(0, head);
-  return Buffer.from(head).toString("base64");
+  return { head: Buffer.from(head).toString("base64") };
 }
 
 /** Makes `folder` hold exactly the entry's files, copying only those that differ. */
@@ -77,7 +79,7 @@ async function pullModel(
   await files.fetch(names, options);
   const digests = await digestsOf(files, names);
   const described = await Promise.all(
-    Object.entries(digests).map(async ([name, digest]) => [name, { ...digest, head: await headOf(model, name) }]),
+    Object.entries(digests).map(async ([name, digest]) => [name, { ...digest, ...(await keptOf(model, name)) }]),
   );
   const identity = lockIdentities(nodeHost, lockFolder, named)[
     disk.exists(disk.resolve(named.base, named.reference.source)) ? 0 : 1

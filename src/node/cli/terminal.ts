@@ -47,9 +47,13 @@ export class StatusLine {
       this.#announced = file;
       return;
     }
-    if (this.#drawnAt !== undefined && performance.now() - this.#drawnAt < REDRAW_MILLISECONDS) return;
-    const bar = "=".repeat(Math.round((BAR_WIDTH * loaded) / total)).padEnd(BAR_WIDTH);
-    const line = `[${bar}] ${formatBytes(loaded)} of ${formatBytes(total)}, ${label}`;
+    this.bar(loaded / total, `${formatBytes(loaded)} of ${formatBytes(total)}, ${label}`);
+  }
+
+  bar(share: number, label: string): void {
+    if (!process.stderr.isTTY || performance.now() - (this.#drawnAt ?? -REDRAW_MILLISECONDS) < REDRAW_MILLISECONDS)
+      return;
+    const line = `[${"=".repeat(Math.round(BAR_WIDTH * share)).padEnd(BAR_WIDTH)}] ${label}`;
     process.stderr.write(`\r\x1b[K${line.slice(0, (process.stderr.columns || 80) - 1)}`);
     this.#drawnAt = performance.now();
   }

@@ -1,5 +1,6 @@
 import { checkOptions, type GenerateOptions } from "../../engine/generation/settings.js";
 import { load } from "../../engine/load.js";
+import type { OpenOptions } from "../../engine/placement.js";
 import type { ModelSession, SessionOptions } from "../../engine/session.js";
 import { messageOf } from "../../host/errors.js";
 import { deviceName } from "../../host/profile.js";
@@ -39,36 +40,52 @@ async function writtenPlan(
   return plan;
 }
 
-/** Loads a plan's model for the length of a command. An interrupt aborts `signal`, and the device is freed either way. */
-export async function withSession(
-  path: string | undefined,
-  options: ModelFlags & Pick<SessionOptions, "beforeLoad" | "unrecorded">,
-  use: (session: ModelSession, signal: AbortSignal) => Promise<void>,
+/** Runs a command that loads a model, with progress and notices on stderr. An interrupt aborts the signal. */
+export async function withStatus(
+  use: (options: OpenOptions & { signal: AbortSignal }, status: StatusLine) => Promise<void>,
 ): Promise<void> {
   const status = new StatusLine();
   const controller = new AbortController();
   const interrupt = (): void => controller.abort(new Interrupted());
   // `once`, so that a second interrupt ends the process outright.
   process.once("SIGINT", interrupt);
-  let session: ModelSession | undefined;
   try {
-    session = await load(nodeHost, path ?? (await writtenPlan(options, status, controller.signal)), {
-      unrecorded: true,
-      ...options,
-      signal: controller.signal,
-      onProgress: (progress) => status.progress(progress),
-      onNotice: (message) => status.notice(message),
-      onFallback: (fallback) =>
-        status.notice(
-          `falling back from ${deviceName(fallback)}${fallback.position === undefined ? "" : ` after ${fallback.position} tokens`}: ${fallback.reason}`,
-        ),
-    });
-    status.clear();
-    if (session.fallbacks.length > 0) status.notice(`running on ${deviceName(session.device)}`);
-    await use(session, controller.signal);
+    await use(
+      {
+        signal: controller.signal,
+        onProgress: (progress) => status.progress(progress),
+        onNotice: (message) => status.notice(message),
+        onFallback: (fallback) =>
+          status.notice(
+            `falling back from ${deviceName(fallback)}${fallback.position === undefined ? "" : ` after ${fallback.position} tokens`}: ${fallback.reason}`,
+          ),
+      },
+      status,
+    );
   } finally {
     status.clear();
-    await session?.dispose();
     process.off("SIGINT", interrupt);
   }
+}
+
+/** Loads a plan's model for the length of a command. The device is freed however that ends. */
+export function withSession(
+  path: string | undefined,
+  options: ModelFlags & Pick<SessionOptions, "beforeLoad" | "unrecorded">,
+  use: (session: ModelSession, signal: AbortSignal) => Promise<void>,
+): Promise<void> {
+  return withStatus(async (reporting, status) => {
+    const session = await load(nodeHost, path ?? (await writtenPlan(options, status, reporting.signal)), {
+      unrecorded: true,
+      ...options,
+      ...reporting,
+    });
+    try {
+      status.clear();
+      if (session.fallbacks.length > 0) status.notice(`running on ${deviceName(session.device)}`);
+      await use(session, reporting.signal);
+    } finally {
+      await session.dispose();
+    }
+  });
 }

@@ -1,5 +1,5 @@
-import { copyFile, realpath, rm, symlink } from "node:fs/promises";
-import { basename, dirname, join, relative } from "node:path";
+import { copyFile, readdir, realpath, rm, symlink } from "node:fs/promises";
+import { basename, dirname, join, relative, sep } from "node:path";
 import { PlanrunError } from "../../host/errors.js";
 import type { ByteSource, ModelFiles, TransferOptions } from "../../host/host.js";
 import { formatBytes } from "../../host/text.js";
@@ -22,9 +22,13 @@ export interface Remote extends Pick<ModelFiles, "label" | "origin" | "chosenFil
   onComplete?(): Promise<void>;
 }
 
-export function cachedFiles(remote: Remote, { signal }: TransferOptions): ModelFiles {
+/** `described` holds the answers that the server has given already. */
+export function cachedFiles(
+  remote: Remote,
+  { signal }: TransferOptions,
+  described = new Map<string, RemoteFile | undefined>(),
+): ModelFiles {
   const local = folderFiles(remote.snapshot, remote.chosenFile);
-  const described = new Map<string, RemoteFile | undefined>();
 
   /** The file on the server, if the server has it and the cache does not. */
   async function missing(name: string): Promise<RemoteFile | undefined> {
@@ -113,5 +117,6 @@ export function offlineFiles({ snapshot, chosenFile, label, origin }: Remote, wh
     label: `the cached copy of ${label} (${why})`,
     origin,
     isRemote: true,
+    list: async () => (await readdir(snapshot, { recursive: true })).map((name) => name.replaceAll(sep, "/")).sort(),
   };
 }

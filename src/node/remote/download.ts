@@ -1,11 +1,11 @@
 import { createHash } from "node:crypto";
 import { createReadStream } from "node:fs";
-import { mkdir, open, readdir, rename, rm } from "node:fs/promises";
+import { link, mkdir, open, readdir, rename, rm } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { PlanrunError } from "../../host/errors.js";
 import type { TransferOptions } from "../../host/host.js";
-import { errorCodeOf } from "../files.js";
+import { errorCodeOf, statIfPresent } from "../files.js";
 import { type Http, type RemoteFile, ShortAnswer } from "./http.js";
 
 /** Milliseconds before each further try of a cut transfer. */
@@ -66,6 +66,12 @@ async function claimPartial(blob: string): Promise<string> {
   return own;
 }
 
+/** A whole copy that another download finished first stays, since a load may be reading it. A link never replaces a file. */
+async function publish(partial: string, blob: string, size: number): Promise<void> {
+  await link(partial, blob).catch(() => {});
+  await ((await statIfPresent(blob))?.size === size ? rm(partial) : rename(partial, blob));
+}
+
 /** Downloads a file to `blob`, which appears only when it is whole and, if its name is a SHA-256, has that digest. */
 export async function downloadBlob(
   http: Http,
@@ -96,7 +102,7 @@ export async function downloadBlob(
   await output.close();
 
   if (resumedAt <= file.size && (!/^[0-9a-f]{64}$/.test(file.blob) || hash.digest("hex") === file.blob))
-    return rename(partial, blob);
+    return publish(partial, blob, file.size);
   await rm(partial);
   if (resumedAt > 0) return downloadBlob(http, file, blob, { signal, onProgress });
   throw new PlanrunError(

@@ -73,14 +73,21 @@ class HubClient {
     throw this.http.unreachable(`its answer for ${name} lacks the commit, ETag or size that a hub sends`);
   }
 
-  async list(commit: string): Promise<string[]> {
+  /** The commit that a revision stands for, and its files. */
+  async list(revision: string): Promise<{ commit: string | undefined; names: string[] }> {
     const response = await this.http.ask(
-      `${this.#settings.endpoint}/api/models/${this.#repository}/revision/${commit}`,
+      `${this.#settings.endpoint}/api/models/${this.#repository}/revision/${encodeURIComponent(revision)}`,
       {},
     );
     if (!response.ok) throw this.#refusal(response);
-    const info = (await response.json().catch(() => ({}))) as { siblings?: { rfilename: string }[] };
-    return (info.siblings ?? []).map(({ rfilename }) => String(rfilename));
+    const { sha, siblings } = ((await response.json().catch(() => null)) ?? {}) as {
+      sha?: string;
+      siblings?: { rfilename: string }[];
+    };
+    return {
+      commit: COMMIT.test(String(sha)) ? sha : undefined,
+      names: Array.isArray(siblings) ? siblings.map((file) => String(file?.rfilename)) : [],
+    };
   }
 
   #fileUrl(revision: string, name: string): string {
@@ -136,7 +143,7 @@ export async function openHubRepository(
     blobs: join(root, "blobs"),
     absences: join(root, ".no_exist", commit),
     describe: (name) => client.describe(commit, name),
-    list: () => client.list(commit),
+    list: async () => (await client.list(commit)).names,
     // The revision moves to a new commit only once its weights are here, so the cached copy is always a whole one.
     onComplete: async () => (commit === known ? undefined : writeHint(ref, commit)),
   });
@@ -151,8 +158,9 @@ export async function openHubRepository(
   }
   if (revision === known) return cachedFiles(at(known), options);
   try {
-    const config = await client.describe(revision, "config.json");
-    if (config) return cachedFiles(at(config.commit), options);
+    // A repository of GGUF files has no config.json.
+    const { commit } = (await client.describe(revision, chosenFile ?? "config.json")) ?? (await client.list(revision));
+    if (commit) return cachedFiles(at(commit), options);
   } catch (error) {
     if (errorCodeOf(error) !== "hub_unreachable" || !isCached) throw error;
     options.onNotice?.(`${(error as Error).message}; using the cached copy of ${repository}`);
@@ -160,6 +168,6 @@ export async function openHubRepository(
   }
   throw new PlanrunError(
     "model_not_found",
-    `${repository} is not a folder, and the hub has no config.json for it at ${quote(revision)}`,
+    `${repository} is not a folder, and the hub has no model for it at ${quote(revision)}`,
   );
 }

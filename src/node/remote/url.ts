@@ -26,6 +26,7 @@ export async function openUrl(
   const { origin, pathname, search, username, password } = new URL(source);
   const [, parent, named] = /^(.*)\/([^/]+\.(?:safetensors|json|gguf|onnx|bin))$/.exec(pathname) ?? [];
   const folder = origin + (parent ?? pathname.replace(/\/+$/, ""));
+  const chosenFile = file ?? (named && decodeURIComponent(named));
   const refusal = ({ status }: Response): PlanrunError =>
     new PlanrunError(status === 404 ? "model_not_found" : "hub_denied", `${label} answered HTTP ${status}`);
   const authorization = username
@@ -40,7 +41,7 @@ export async function openUrl(
     const { headers, status } = response;
     await response.body?.cancel();
     // Object stores answer 403 for a missing file, to one who may not list them.
-    if (status === 404 || (status === 403 && name !== "config.json")) return undefined;
+    if (status === 404 || (status === 403 && name !== (chosenFile ?? "config.json"))) return undefined;
     if (!response.ok) throw refusal(response);
     http.refuseWebPage(response, name);
     const size = Number(
@@ -57,7 +58,7 @@ export async function openUrl(
   const remote: Remote = {
     label,
     origin: { source: label },
-    chosenFile: file ?? (named && decodeURIComponent(named)),
+    chosenFile,
     http,
     snapshot: join(root, "files"),
     blobs: join(root, "blobs"),
@@ -66,11 +67,11 @@ export async function openUrl(
     list: async () => [],
   };
   try {
-    if (!pinned) await describe("config.json");
+    const probed = chosenFile ?? "config.json";
+    return cachedFiles(remote, options, new Map(pinned ? [] : [[probed, await describe(probed)]]));
   } catch (error) {
     if (errorCodeOf(error) !== "hub_unreachable" || !(await statIfPresent(remote.snapshot))) throw error;
     options.onNotice?.(`${(error as Error).message}; using the cached copy`);
     return offlineFiles(remote, "its server cannot be reached");
   }
-  return cachedFiles(remote, options);
 }

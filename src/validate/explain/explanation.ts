@@ -1,3 +1,4 @@
+import { weightsOf } from "../../graph/blocks.js";
 import { formatName, isPacked, storedBytes } from "../../graph/format.js";
 import { invariant } from "../../host/errors.js";
 import type { DeviceSpec } from "../../host/profile.js";
@@ -9,8 +10,8 @@ import { internalsOf } from "../../plan/execution-plan.js";
 import type { PlanDocument } from "../../plan/schema.js";
 import { deviceChain } from "../../plan/structure.js";
 import { hostBytes } from "../../planner/host-memory.js";
-import { activationNames } from "../../planner/lower-blocks.js";
-import { contextTokensOf } from "../../planner/plan-model.js";
+import { activationNames } from "../../planner/lower/blocks.js";
+import { contextTokensOf, transformedFormat } from "../../planner/plan-model.js";
 import { type Lifetime, type Program, regionBytes, stepsOf } from "../../planner/program.js";
 import { reasonOf } from "../chain.js";
 import { reportOf, type ValidatedPlan } from "../validated.js";
@@ -96,7 +97,11 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
   const floats =
     data.weight_transformation.mode === "preserve_checkpoint"
       ? []
-      : pieces.filter(({ format, rows }) => !isPacked(format) && rows > 1);
+      : model.graph.blocks
+          .flatMap(weightsOf)
+          .filter(
+            (weight) => weight.shape.length > 1 && !isPacked(transformedFormat(data.weight_transformation, weight)),
+          );
   const limit = Math.min(
     data.limits.device_memory_bytes ?? Number.POSITIVE_INFINITY,
     usableBytes(profile) ?? Number.POSITIVE_INFINITY,
@@ -135,7 +140,7 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
       tensors: new Set(group.map(({ leaf }) => leaf.name)).size,
       bytes: group.reduce((sum, piece) => sum + storedBytes(piece), 0),
     })),
-    untransformed: [...new Set(floats.map(({ leaf }) => leaf.name))],
+    untransformed: [...new Set(floats.map(({ name }) => name))],
     fusions: {
       fused: groupBy(
         decode.filter(({ kernel }) => kernel.includes("+")),

@@ -1,0 +1,86 @@
+import { multiplyDims, sameShape } from "../dim.js";
+import { demand, demandDtypes, type NoAttrs, type Op } from "./op.js";
+
+/**
+ * The columns of a table of routes. A pair is one row with one of its active experts, numbered row * active + rank. The
+ * table has a row for each pair, and holds three lists. Indices are stored as f32, which is exact below 2^24.
+ * - By pair: its expert (`choice`), and the `share` of that expert's result in the row's.
+ * - The pairs, sorted by expert (`pair`). So a kernel reads an expert's weights once for all the rows that chose it.
+ * - The runs of that order: each one's `expert`, `start` and `end`. Those that are not needed are empty.
+ */
+export const ROUTE_FIELDS = ["choice", "share", "pair", "expert", "start", "end"] as const;
+
+export type RouteField = (typeof ROUTE_FIELDS)[number];
+
+/** A kernel counts each expert's rows in workgroup memory. */
+export const MAX_EXPERTS = 2048;
+
+export interface RouteAttrs {
+  readonly active: number;
+  /** Shares are the softmax over the active experts alone, and not over all. */
+  readonly renormalize: boolean;
+}
+
+/** The table of routes for scores [rows, experts]. Of equal scores the earlier wins. Bits are compared, so a NaN has a rank too. */
+const route: Op<RouteAttrs> = {
+  kernel: "route",
+  infer(inputs, { active }) {
+    demandDtypes(inputs, "f32");
+    const [rows, experts] = inputs[0].shape;
+    const fits =
+      inputs[0].shape.length === 2 && active >= 1 && active <= Number(experts) && Number(experts) <= MAX_EXPERTS;
+    demand(fits, `it takes the scores of ${active} to ${MAX_EXPERTS} experts`);
+    const pairs = multiplyDims(rows, active);
+    demand(!(Number(pairs) >= 2 ** 24), "there are too many rows");
+    return { dtype: "f32", shape: [pairs, ROUTE_FIELDS.length] };
+  },
+};
+
+export interface Routing {
+  readonly active: number;
+  /** How many the router chooses among. */
+  readonly experts: number;
+  /** The weight holds `held` experts, from number `first`. The results of pairs that chose another are not defined. */
+  readonly first: number;
+  readonly held: number;
+}
+
+/** `linear` for each pair, with its expert's rows of weight [held * width, depth]. x has a row for each row, or each pair. */
+const routed_linear: Op<Routing> = {
+  kernel: "linear",
+  infer(inputs, { active, held }) {
+    demandDtypes(inputs, "f32", "f32", "f32");
+    const [{ shape: x }, { shape: weight }, { shape: routes }] = inputs;
+    const width = Number(weight[0]) / held;
+    demand(
+      x.length === 2 && sameShape(weight, [weight[0], x[1]]) && Number.isInteger(width),
+      "it takes rows and a stack of matrices",
+    );
+    demand([x[0], multiplyDims(x[0], active)].includes(routes[0]), "the routes are not those of these rows");
+    return { dtype: "f32", shape: [routes[0], width] };
+  },
+};
+
+/** The sum of each row's results [rows, active, width], by their shares. */
+const mix_routes: Op<NoAttrs> = {
+  infer(inputs) {
+    demandDtypes(inputs, "f32", "f32");
+    const [{ shape }, routes] = inputs;
+    demand(
+      shape.length === 3 && routes.shape[0] === multiplyDims(shape[0], shape[1]),
+      "it takes a result for each pair",
+    );
+    return { dtype: "f32", shape: [shape[0], shape[2]] };
+  },
+  access: () => ({ kind: "memory" }),
+  body({ scalars, indexing, at, inputShapes: [[, active, width]], read }) {
+    const [row, column] = [indexing.quotient(at, width), indexing.remainder(at, width)];
+    return Array.from({ length: active }, (_, rank) => {
+      const pair = indexing.sum([[row, active]], rank);
+      const share = read(1, indexing.sum([[pair, ROUTE_FIELDS.length]], ROUTE_FIELDS.indexOf("share")));
+      return scalars.mul(share, read(0, indexing.flatten([pair, column], [0, width])));
+    }).reduce((sum, term) => scalars.add(sum, term));
+  },
+};
+
+export const expertOps = { route, routed_linear, mix_routes };

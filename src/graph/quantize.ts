@@ -1,0 +1,83 @@
+import { elementReader, packCodes, powerScale, view } from "./codec.js";
+import { BLOCK_CODES, type Matrix, type PackedFormat, packedLayout, roundUp } from "./format.js";
+import { floatToHalf, halfToFloat, MAX_HALF } from "./half.js";
+
+/** Reads whole rows as f32 into one reused array. The commonest format gets a loop with no call in it. */
+function rowReader(matrix: Matrix, bytes: Uint8Array): (row: number) => Float32Array {
+  const { format, columns } = matrix;
+  const [read, halves] = [elementReader(matrix, bytes), view(Uint16Array, bytes)];
+  const values = new Float32Array(columns);
+  const bits = new Int32Array(values.buffer);
+  return (row) => {
+    const start = row * columns;
+    if (format === "bf16") for (let i = 0; i < columns; i++) bits[i] = halves[start + i] << 16;
+    else for (let i = 0; i < columns; i++) values[i] = read(start + i);
+    return values;
+  };
+}
+
+/** Sets a group's codes, and gives its stored scale and bias; or nothing, if a value is NaN or beyond f16. */
+type GroupQuantizer = (
+  values: Float32Array,
+  start: number,
+  end: number,
+  lastCode: number,
+  codes: Uint8ClampedArray,
+) => number | undefined;
+
+/** The least and greatest weight fall on the first and last code. Codes are chosen against scale and bias as f16 stores them. */
+const affineGroup: GroupQuantizer = (values, start, end, lastCode, codes) => {
+  let low = values[start];
+  let high = low;
+  let sum = 0;
+  for (let i = start; i < end; i++) {
+    const value = values[i];
+    sum += value;
+    if (value < low) low = value;
+    if (value > high) high = value;
+  }
+  if (Number.isNaN(sum) || low < -MAX_HALF || high > MAX_HALF) return undefined;
+  const [scaleBits, biasBits] = [floatToHalf((high - low) / lastCode), floatToHalf(low)];
+  const bias = halfToFloat(biasBits);
+  const inverse = scaleBits === 0 ? 0 : 1 / halfToFloat(scaleBits);
+  for (let i = start; i < end; i++) codes[i] = Math.min(((values[i] - bias) * inverse + 0.5) | 0, lastCode);
+  return scaleBits | (biasBits << 16);
+};
+
+/** By twice a magnitude in the doubled E2M1 scale, rounded up: the nearest code, or of two the lesser. */
+const NEAREST_E2M1 = Uint8Array.of(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 6, 6, 7);
+
+/** As the OCP microscaling specification has it: the greatest weight's exponent becomes E2M1's greatest. */
+const mxGroup: GroupQuantizer = (values, start, end, _, codes) => {
+  let peak = 0;
+  for (let i = start; i < end; i++) peak = Math.max(peak, Math.abs(values[i]));
+  if (!(peak <= MAX_HALF)) return undefined;
+  const exponent = Math.max(2, Math.floor(Math.log2(peak)) + 125);
+  const inverse = 2 / powerScale(exponent);
+  for (let i = start; i < end; i++) {
+    const code = NEAREST_E2M1[Math.min(Math.ceil(Math.abs(values[i]) * inverse), NEAREST_E2M1.length - 1)];
+    codes[i] = values[i] < 0 ? code + 8 : code;
+  }
+  return exponent;
+};
+
+/** Quantizes a float matrix to an affine format or to `MX_FP4`. Returns false if a weight is NaN or beyond f16. */
+export function quantize(source: Matrix, bytes: Uint8Array, format: PackedFormat, target: Uint8Array): boolean {
+  const { rows, columns } = source;
+  const layout = packedLayout(format, rows, columns);
+  const readRow = rowReader(source, bytes);
+  const [quantizeGroup, scales] = format.powerScales ? [mxGroup, target] : [affineGroup, view(Int32Array, target)];
+  const codes = new Uint8ClampedArray(roundUp(columns, BLOCK_CODES));
+  const codeBytes = new Uint8Array(codes.buffer);
+  let at = layout.scales.offset / layout.scales.unitBytes;
+  for (let row = 0; row < rows; row++) {
+    const values = readRow(row);
+    for (let start = 0; start < columns; start += format.groupSize) {
+      const scale = quantizeGroup(values, start, start + format.groupSize, (1 << format.bits) - 1, codes);
+      if (scale === undefined) return false;
+      scales[at++] = scale;
+    }
+    packCodes(layout, row, codeBytes, target);
+  }
+  return true;
+}

@@ -1,0 +1,87 @@
+import { z } from "zod/v3";
+import { decoder } from "./decoder.js";
+import { DecoderConfig } from "./decoder-config.js";
+import { type Family, flag, size } from "./family.js";
+
+const DEFAULTS = {
+  vocab_size: 262208,
+  hidden_size: 2304,
+  intermediate_size: 9216,
+  num_hidden_layers: 26,
+  num_attention_heads: 8,
+  num_key_value_heads: 4,
+  head_dim: 256,
+  max_position_embeddings: 131072,
+  sliding_window: 4096,
+  tie_word_embeddings: true,
+};
+
+/** GGUF does not state the scale of attention. Only the 27B model, which has this many layers, scales by other than its head size. */
+const LAYERS_OF_27B = 62;
+
+export const gemma3: Family = {
+  modelType: "gemma3_text",
+  architectures: ["Gemma3ForCausalLM", "Gemma3TextModel"],
+  within: { modelType: "gemma3", architectures: ["Gemma3ForConditionalGeneration", "Gemma3Model"] },
+  summary: "Local and global layers, each kind with its own RoPE; norms after blocks too",
+  gguf: {
+    architecture: "gemma3",
+    config(
+      { "attention.sliding_window_pattern": pattern, ...metadata },
+      { num_hidden_layers, hidden_size, num_attention_heads, head_dim, sliding_window },
+    ) {
+      return {
+        ...(Array.isArray(pattern)
+          ? { layer_types: pattern.map((slides) => (slides ? "sliding_attention" : "full_attention")) }
+          : {}),
+        sliding_window_pattern: sliding_window ? (Array.isArray(pattern) ? undefined : pattern) : 1,
+        query_pre_attn_scalar:
+          (num_hidden_layers === LAYERS_OF_27B ? undefined : head_dim) ??
+          Number(hidden_size) / Number(num_attention_heads),
+        rope_local_base_freq: metadata["rope.freq_base_swa"],
+        final_logit_softcapping: metadata.final_logit_softcapping || undefined,
+      };
+    },
+  },
+  configure(json, name) {
+    const config = new DecoderConfig(
+      { ...json, hidden_act: json.hidden_activation ?? "gelu_pytorch_tanh" },
+      name,
+      DEFAULTS,
+    );
+    const own = config.read({
+      attention_bias: flag(false),
+      query_pre_attn_scalar: z.number().positive().default(256),
+      sliding_window_pattern: size(6),
+      final_logit_softcapping: z.number().positive().optional(),
+      attn_logit_softcapping: z.number().optional(),
+      use_bidirectional_attention: flag(false),
+      rope_parameters: z.object({ full_attention: z.unknown(), sliding_attention: z.unknown() }).strict().default({}),
+    });
+    config.demand(own.attn_logit_softcapping === undefined, "attn_logit_softcapping is not supported");
+    config.demand(!own.use_bidirectional_attention, "use_bidirectional_attention is not supported");
+    const { full_attention, sliding_attention } = own.rope_parameters;
+    const global = {
+      rope: config.rope(
+        {},
+        { rope_theta: json.rope_theta ?? 1e6, rope_scaling: json.rope_scaling, rope_parameters: full_attention },
+      ),
+    };
+    const local = {
+      rope: config.rope({}, { rope_theta: json.rope_local_base_freq, rope_parameters: sliding_attention }),
+      window: config.window(),
+    };
+    const isLocal = config.layerType("sliding_attention", (layer) => (layer + 1) % own.sliding_window_pattern !== 0);
+    const shared = { scale: own.query_pre_attn_scalar ** -0.5, bias: own.attention_bias, headNorms: true };
+    return decoder(
+      config,
+      (layer) => [layer.attention({ ...shared, ...(isLocal(layer.index) ? local : global) }), layer.mlp()],
+      {
+        zeroCentred: true,
+        postNorms: true,
+        embeddingScale: Math.sqrt(config.common.hidden_size),
+        softCap: own.final_logit_softcapping,
+      },
+    );
+  },
+};

@@ -1,0 +1,73 @@
+import { z } from "zod/v3";
+import { PlanrunError } from "../../host/errors.js";
+import type { ModelFiles } from "../../host/host.js";
+import { quote } from "../../host/text.js";
+import { generationSchema } from "../../plan/schema.js";
+import { parseWith } from "../json.js";
+import type { Model, ModelDefaults } from "../model.js";
+import { WeightCatalog } from "../weights.js";
+import { ggufConfig } from "./config.js";
+import { readGgufCheckpoint } from "./files.js";
+import { type Metadata, section } from "./header.js";
+import { ggufTokenizer } from "./tokenizer.js";
+import { GGUF_ENCODINGS } from "./types.js";
+import { tokenizerSettings } from "./vocabulary.js";
+
+const { temperature, top_k, top_p, min_p, repetition_penalty } = generationSchema.shape;
+const samplingSchema = z.object({ temp: temperature, top_k, top_p, min_p, penalty_repeat: repetition_penalty });
+
+function readDefaults(metadata: Metadata, name: string, endTokens: readonly number[]): ModelDefaults {
+  // An f32 holds 0.7 as 0.699999988, and -1 is written for "off".
+  const stated = Object.entries(section(metadata, "general.sampling.")).map(([key, value]) => [
+    key,
+    typeof value === "number" ? Math.max(0, Number(value.toPrecision(7))) : value,
+  ]);
+  const { temp, penalty_repeat, ...rest } = parseWith(
+    samplingSchema,
+    Object.fromEntries(stated),
+    `${name}, general.sampling`,
+  );
+  return {
+    settings: { ...rest, temperature: temp, repetition_penalty: penalty_repeat },
+    samples: temp !== undefined,
+    endTokens,
+  };
+}
+
+/** A tensor that the blocks did not take means arithmetic that they do not do. Drafting layers and vision towers may be left. */
+function refuseUntaken(weights: WeightCatalog, layers: number, name: string): void {
+  const left = weights
+    .untaken()
+    .find((tensor) => /^(output|token_embd)/.test(tensor) || Number(/^blk\.(\d+)\./.exec(tensor)?.[1]) < layers);
+  if (left !== undefined)
+    throw new PlanrunError(
+      "model_unsupported",
+      `${name} has the tensor ${quote(left)}, which its architecture has no use for`,
+    );
+}
+
+export async function readGgufModel(files: ModelFiles, chosen: string): Promise<Model> {
+  const checkpoint = await readGgufCheckpoint(files, chosen);
+  const { tensors, weightFiles, metadata } = checkpoint;
+  const [{ name }] = weightFiles;
+  const { family, config } = ggufConfig(checkpoint, name);
+  const settings = tokenizerSettings(metadata, name);
+  const weights = new WeightCatalog(tensors, {
+    isGguf: true,
+    configName: "its metadata",
+    types: [...GGUF_ENCODINGS.keys()],
+  });
+  const graph = family.configure(config, name)(weights);
+  refuseUntaken(weights, Number(config.num_hidden_layers), name);
+  return {
+    files,
+    graph,
+    params: weights.params,
+    weightFiles,
+    chosenFile: name,
+    otherFiles: [],
+    defaults: readDefaults(metadata, name, settings.endTokens),
+    readTokenizer: async () =>
+      settings.kind ? ggufTokenizer(settings, await checkpoint.wholeMetadata(), name) : undefined,
+  };
+}

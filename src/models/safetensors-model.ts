@@ -1,0 +1,106 @@
+import { z } from "zod/v3";
+import { PlanrunError } from "../host/errors.js";
+import type { ModelFiles } from "../host/host.js";
+import { quote } from "../host/text.js";
+import { generationSchema } from "../plan/schema.js";
+import { familyOf } from "./families/index.js";
+import { type Json, parseWith, readJson } from "./json.js";
+import type { Model, ModelDefaults } from "./model.js";
+import { readSafetensorsHeader } from "./safetensors.js";
+import { type Checkpoint, FLOAT_ENCODINGS, type StoredTensor, type WeightFile } from "./stored.js";
+import { readTokenizer, TOKENIZER_FILES } from "./tokenizer.js";
+import { WeightCatalog } from "./weights.js";
+
+export const INDEX_SUFFIX = ".safetensors.index.json";
+export const USUAL_NAMES = ["model.safetensors", `model${INDEX_SUFFIX}`];
+const indexSchema = z.object({ weight_map: z.record(z.string()) });
+
+async function readShards(files: ModelFiles, indexName: string): Promise<Checkpoint | undefined> {
+  const index = await readJson(files, indexName);
+  if (!index) return undefined;
+  const homes = parseWith(indexSchema, index, indexName).weight_map;
+  const folder = indexName.slice(0, indexName.lastIndexOf("/") + 1);
+  const tensors = new Map<string, StoredTensor>();
+  const weightFiles: WeightFile[] = [];
+  for (const shard of new Set(Object.values(homes))) {
+    const source = await files.open(folder + shard);
+    if (!source)
+      throw new PlanrunError(
+        "model_corrupt",
+        `${files.label} lacks the shard ${quote(shard)}, which ${indexName} lists`,
+      );
+    const header = await readSafetensorsHeader(source);
+    weightFiles.push({ name: source.name, size: source.size, headerBytes: header.headerBytes });
+    for (const [name, tensor] of header.tensors) if (homes[name] === shard) tensors.set(name, tensor);
+  }
+  return { tensors, weightFiles };
+}
+
+async function readNamed(files: ModelFiles, name: string): Promise<Checkpoint | undefined> {
+  if (name.endsWith(INDEX_SUFFIX)) return readShards(files, name);
+  const source = await files.open(name);
+  if (!source) return undefined;
+  const { tensors, headerBytes } = await readSafetensorsHeader(source);
+  return { tensors, weightFiles: [{ name, size: source.size, headerBytes }] };
+}
+
+const endTokensSchema = z.object({ eos_token_id: z.union([z.number().int(), z.array(z.number().int())]).default([]) });
+
+const { temperature, top_k, top_p, min_p, repetition_penalty, max_tokens, stop } = generationSchema.shape;
+const generationConfigSchema = z.object({
+  do_sample: z.boolean().default(false),
+  temperature,
+  // Some checkpoints write -1 for "off".
+  top_k: z.preprocess((value) => (value === -1 ? 0 : value), top_k),
+  top_p,
+  min_p,
+  repetition_penalty,
+  max_new_tokens: max_tokens,
+  stop_strings: stop,
+});
+
+function readDefaults(configs: readonly Json[], generation: Json): ModelDefaults {
+  const name = "generation_config.json";
+  const { do_sample, max_new_tokens, stop_strings, ...sampling } = parseWith(generationConfigSchema, generation, name);
+  const ends = [
+    parseWith(endTokensSchema, generation, name),
+    ...configs.map((config) => parseWith(endTokensSchema, config, "config.json")),
+  ];
+  return {
+    settings: { ...sampling, max_tokens: max_new_tokens, stop: stop_strings },
+    samples: do_sample,
+    endTokens: [...new Set(ends.flatMap(({ eos_token_id }) => eos_token_id))],
+  };
+}
+
+/** Reads a model in transformers' layout, whose weights are the file `name`, or the shards that it lists. */
+export async function readSafetensorsModel(files: ModelFiles, name: string): Promise<Model> {
+  const configName = "config.json";
+  const config = await readJson(files, configName);
+  if (!config) throw new PlanrunError("model_not_found", `${files.label} has no config.json`);
+  const { family, text } = familyOf(config);
+  const build = family.configure(text, text === config ? configName : `${configName}, text_config`);
+  const defaults = readDefaults([config, text], (await readJson(files, "generation_config.json")) ?? {});
+  const checkpoint = await readNamed(files, name);
+  if (!checkpoint) throw new PlanrunError("model_not_found", `${files.label} has no file ${quote(name)}`);
+  const weights = new WeightCatalog(checkpoint.tensors, {
+    isGguf: false,
+    configName,
+    types: [...FLOAT_ENCODINGS.keys()],
+  });
+  return {
+    files,
+    graph: build(weights),
+    params: weights.params,
+    weightFiles: checkpoint.weightFiles,
+    chosenFile: files.chosenFile,
+    otherFiles: [
+      configName,
+      "generation_config.json",
+      ...TOKENIZER_FILES,
+      ...(name.endsWith(INDEX_SUFFIX) ? [name] : []),
+    ],
+    defaults,
+    readTokenizer: () => readTokenizer(files),
+  };
+}

@@ -1,0 +1,102 @@
+import type { Block, EmbeddingBlock, HeadBlock, HirModule } from "../../graph/blocks.js";
+import type { Tensor } from "../../graph/builder.js";
+import type { GraphData } from "../../graph/node.js";
+import { DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
+import { lowerAttention } from "./attention.js";
+import { lowerDelta } from "./delta.js";
+import { lowerExperts, lowerMlp } from "./feed-forward.js";
+import { type LoweringOptions, StepGraph } from "./step.js";
+
+function lowerEmbedding(step: StepGraph, { tokens, positions, scale }: EmbeddingBlock): Tensor {
+  const { graph } = step;
+  const rows = graph.apply("gather", [step.weight(tokens), step.tokens]);
+  const scaled = scale === undefined ? rows : graph.mul(rows, scale);
+  return positions ? graph.add(scaled, graph.apply("gather", [step.weight(positions), step.positions])) : scaled;
+}
+
+function lowerHead(step: StepGraph, { norm, projection, softCap }: HeadBlock, hidden: Tensor): Tensor {
+  const { graph } = step;
+  const wanted = graph.apply("gather", [hidden, graph.input("output_rows", ["outputs"], "i32")]);
+  const logits = step.project(projection, step.norm(norm, wanted));
+  return softCap === undefined ? logits : graph.mul(graph.apply("tanh", [graph.div(logits, softCap)]), softCap);
+}
+
+function lowerBlock(step: StepGraph, block: Block, hidden: Tensor): Tensor {
+  step.graph.block = block.name;
+  if (block.kind === "embedding") return lowerEmbedding(step, block);
+  if (block.kind === "head") return lowerHead(step, block, hidden);
+  const x = step.norm(block.norm, hidden);
+  const residual = (change: Tensor): Tensor => step.graph.add(hidden, step.norm(block.postNorm, change));
+  switch (block.kind) {
+    case "attention":
+      return residual(lowerAttention(step, block, x));
+    case "delta":
+      return residual(lowerDelta(step, block, x));
+    case "mlp":
+      return residual(lowerMlp(step, block, x));
+    case "experts":
+      return residual(lowerExperts(step, block, x));
+  }
+}
+
+function sample(step: StepGraph, logits: Tensor): void {
+  const { graph } = step;
+  graph.block = "sampler";
+  const history = step.remember(
+    "history",
+    [step.options.contextTokens, 1],
+    "i32",
+    graph.reshape(step.tokens, ["rows", 1]),
+  );
+  const draws = graph.input("draws", ["outputs", DRAW_FIELDS.length], "i32");
+  const settings = graph.input("settings", ["outputs", SETTING_FIELDS.length]);
+  graph.output("next_tokens", graph.apply("sample", [logits, history, draws, settings]));
+  graph.output("logits", logits);
+}
+
+function score({ graph }: StepGraph, logits: Tensor): void {
+  graph.block = "scorer";
+  const best = graph.apply("reduce", [logits], { kind: "max" });
+  const total = graph.apply("reduce", [graph.apply("exp", [graph.sub(logits, best)])], { kind: "sum" });
+  const own = graph.apply("pick", [logits, graph.input("targets", ["outputs"], "i32")]);
+  graph.output("log_probabilities", graph.sub(graph.sub(own, best), graph.apply("log", [total])));
+}
+
+const FINAL_NORM = "final_norm";
+
+/** The names of the hidden state after a block: the block's own, and its layer's if it is that layer's last. */
+function namesAfter(blocks: readonly Block[], index: number): string[] {
+  const { kind, name, layer } = blocks[index];
+  if (kind === "head") return [];
+  return layer === undefined || blocks[index + 1]?.layer === layer ? [name] : [name, `layers.${layer}`];
+}
+
+/** What a plan's `inspect` may list. */
+export function activationNames({ blocks }: HirModule): string[] {
+  return [...blocks.flatMap((_, index) => namesAfter(blocks, index)), FINAL_NORM];
+}
+
+/**
+ * Turns blocks into one step of the model, over two symbolic dims:
+ * - `rows`: tokens going in. Inputs `tokens`, `slots` and `positions` say what each is and where it belongs, and for
+ *   LongRoPE, `lengths` how long its sequence is.
+ * - `outputs`: rows whose next token is wanted, perhaps none. Inputs `output_rows`, `draws` and `settings`.
+ * The outputs are `next_tokens` and `logits`. A model that scores takes `targets`, and gives `log_probabilities`.
+ */
+export function lowerBlocks({ blocks, scoring }: HirModule, options: LoweringOptions): GraphData {
+  const step = new StepGraph(options);
+  const { graph } = step;
+  const wanted = new Set(scoring ? [] : options.inspect);
+  const logits = blocks.reduce((hidden, block, index) => {
+    if (block.kind === "head" && wanted.has(FINAL_NORM)) {
+      // The head itself norms only the rows whose logits are wanted.
+      graph.block = FINAL_NORM;
+      graph.output(FINAL_NORM, step.norm(block.norm, hidden));
+    }
+    const result = lowerBlock(step, block, hidden);
+    for (const name of namesAfter(blocks, index)) if (wanted.has(name)) graph.output(name, result);
+    return result;
+  }, step.tokens);
+  (scoring ? score : sample)(step, logits);
+  return graph.toJSON();
+}
