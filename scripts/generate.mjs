@@ -1,11 +1,16 @@
-// Writes the files that are generated from the source: schemas/, and the two reference pages of docs/.
+// Writes the files that are generated from the source: schemas/, two reference pages of docs/, and the tables of a third.
 // With --check it writes nothing, and fails if any of them is out of date.
 import { existsSync, readFileSync } from "node:fs";
 import { fileURLToPath } from "node:url";
 import { zodToJsonSchema } from "zod-to-json-schema";
 import { recordSchema } from "../dist/engine/record/schema.js";
 import { profileSchema } from "../dist/host/profile.js";
+import { FAMILIES } from "../dist/models/families/index.js";
+import { PRE_TOKENIZERS } from "../dist/models/gguf/pre-tokenizers.js";
+import { GGUF_ENCODINGS } from "../dist/models/gguf/types.js";
 import { lockSchema } from "../dist/models/lock.js";
+import { ROPE_SCALINGS } from "../dist/models/rope.js";
+import { FLOAT_ENCODINGS } from "../dist/models/stored.js";
 import { writeAtomically } from "../dist/node/files.js";
 import { CODES } from "../dist/plan/codes.js";
 import { planSchema } from "../dist/plan/schema.js";
@@ -55,7 +60,27 @@ function keyRows(schema, prefix, seen) {
   ]);
 }
 
+const pathOf = (name) => fileURLToPath(new URL(`../${name}`, import.meta.url));
+const listed = (names) => [...names].map((name) => `\`${name}\``).join(", ");
+
+const familyRow = ({ modelType, within, gguf, summary }) =>
+  `| \`${modelType}\`${within ? `, alone or in \`${within.modelType}\`` : ""} | \`${gguf.architecture}\` | ${summary} |`;
+
+const SUPPORTED = `${NOTICE}
+| \`model_type\` | GGUF architecture | Has |
+|---|---|---|
+${FAMILIES.map(familyRow).join("\n")}
+
+| Part | Supported |
+|---|---|
+| Safetensors types | ${listed(FLOAT_ENCODINGS.keys())} |
+| GGUF types | ${listed(GGUF_ENCODINGS.keys())} |
+| RoPE types | ${listed(ROPE_SCALINGS.keys())} |
+| GGUF pre-tokenizers | ${listed([...PRE_TOKENIZERS.keys()].sort())} |
+<!-- End of the generated part. -->`;
+
 const files = {
+  "docs/models.md": readFileSync(pathOf("docs/models.md"), "utf8").replace(/<!-- Generated.*-->/s, () => SUPPORTED),
   "schemas/plan.schema.json": json(planJsonSchema()),
   "schemas/profile.schema.json": json({ title: "planrun profile", ...jsonSchemaOf(profileSchema) }),
   "schemas/lock.schema.json": json({ title: "planrun lock", ...jsonSchemaOf(lockSchema) }),
@@ -83,7 +108,7 @@ ${Object.entries(CODES)
 };
 
 for (const [name, text] of Object.entries(files)) {
-  const path = fileURLToPath(new URL(`../${name}`, import.meta.url));
+  const path = pathOf(name);
   if (!process.argv.includes("--check")) await writeAtomically(path, text);
   else if (!existsSync(path) || readFileSync(path, "utf8") !== text) {
     console.error(`${name} is out of date: run npm run generate`);

@@ -1,12 +1,133 @@
 import { readdirSync } from "node:fs";
-import { describe, it } from "vitest";
-import { DEVICES } from "./support/devices.js";
-import { expectedOf, expectTransformers, familyPath } from "./support/families.js";
+import fc from "fast-check";
+import { describe, expect, it } from "vitest";
+import { FAMILIES } from "../src/models/families/index.js";
+import { planrunJson } from "./support/cli.js";
+import { CPU, DEVICES, WEBGPU } from "./support/devices.js";
+import { expectedOf, expectTransformers, FAMILY_FIXTURES, familyConfig, familyPath } from "./support/families.js";
+import { editedModel, GREEDY, logitsOf, planFile, withHeader, withKeys, withModel } from "./support/models.js";
+import { relativeError } from "./support/numbers.js";
 
 const FILES = readdirSync(familyPath(""));
+const FIXTURES = Object.entries(FAMILY_FIXTURES);
+const AFFINE = { mode: "affine", bits: 8, group_size: 32 };
+const EXACT = { limits: { kv_dtype: "f32" } };
+/** Between them, every kind of kernel. The long tests have the rest. */
+const ON_WEBGPU = ["gemma3_text-loud", "mixtral.gguf", "phi3", "qwen3_5_text"];
+
+const reconfigured = (name, keys) =>
+  editedModel(familyPath(name), {
+    "config.json": withKeys(Object.fromEntries(Object.entries(keys).map(([key, value]) => [key, value ?? undefined]))),
+  });
+const errorOf = async (name, model, keys = EXACT) =>
+  relativeError(await logitsOf(model, keys, expectedOf(name).prompt), expectedOf(name).logits);
+
+it("has a checkpoint and a GGUF file of every family", () => {
+  expect(
+    FAMILIES.flatMap(({ modelType }) => [modelType, `${modelType}.gguf`]).filter((file) => !FILES.includes(file)),
+  ).toEqual([]);
+});
 
 describe.each(DEVICES)("on $backend", (device) => {
-  it.each(FILES)("%s matches transformers", (file) =>
-    expectTransformers(familyPath(file), expectedOf(file), { device, limits: { kv_dtype: "f32" } }, 1e-4),
+  it.each(device === WEBGPU ? ON_WEBGPU : FILES)("%s matches transformers", (file) =>
+    expectTransformers(familyPath(file), expectedOf(file), { device, ...EXACT }, 1e-4),
   );
 });
+
+it.each(FIXTURES.flatMap(([name, { spellings }]) => spellings.map((keys) => [name, keys])))(
+  "%s is the same model with %j",
+  (name, keys) => expectTransformers(reconfigured(name, keys), expectedOf(name), EXACT, 1e-4),
+);
+
+it.each([
+  ["mistral", { sliding_window: 8 }],
+  ["qwen2", { max_window_layers: 0 }],
+  ["qwen3", { use_sliding_window: true }],
+  ["qwen3", { rope_scaling: null }],
+  ["qwen3_moe", { norm_topk_prob: false }],
+  ["gemma3_text", { rope_local_base_freq: 900 }],
+  ["gemma3_text", { rope_scaling: null }],
+  ["gemma3_text", { final_logit_softcapping: null }],
+  ["phi3", { original_max_position_embeddings: 40 }],
+  ["qwen3_5_text", { partial_rotary_factor: 1 }],
+])("%s fails its check with %j", async (name, keys) =>
+  expect(await errorOf(name, reconfigured(name, keys))).toBeGreaterThan(1e-2),
+);
+
+it("a residual beyond f16's range is no trouble with an f16 cache", () =>
+  withModel(familyPath("gemma3_text-loud"), { device: CPU, inspect: ["layers.0"] }, async (session) => {
+    const { prompt, logits } = expectedOf("gemma3_text-loud");
+    const result = await session.generate(prompt, { ...GREEDY, maxTokens: 1, logits: true }).result;
+    expect(Math.max(...result.activations["layers.0"].data)).toBeGreaterThan(65504);
+    expect(relativeError(result.logits, logits)).toBeLessThan(3e-3);
+  }));
+
+it("a tied model that also ships a head loads its matrix once", async () => {
+  const withHead = withHeader((header, data) => ({
+    ...header,
+    "lm_head.weight": { ...header["model.embed_tokens.weight"], data_offsets: [data.length, data.length + 67 * 64] },
+  }));
+  const shipped = editedModel(familyPath("qwen2"), {
+    "model.safetensors": (bytes) => Buffer.concat([withHead(bytes), Buffer.alloc(67 * 64)]),
+  });
+  expect(await errorOf("qwen2", shipped)).toBeLessThan(1e-4);
+});
+
+it.each(FIXTURES.filter(([, { multimodal }]) => multimodal))(
+  "the %s within a multimodal checkpoint loads",
+  async (name, { multimodal }) => {
+    const { config, prefix, other } = multimodal;
+    const nested = withHeader((header) => ({
+      ...Object.fromEntries(Object.entries(header).map(([key, entry]) => [key.replace(/^model\./, prefix), entry])),
+      [other]: { dtype: "F32", shape: [0], data_offsets: [0, 0] },
+    }));
+    const model = editedModel(familyPath(name), { "config.json": JSON.stringify(config), "model.safetensors": nested });
+    expect(config.model_type).not.toBe(familyConfig(name).model_type);
+    expect(await errorOf(name, model)).toBeLessThan(1e-4);
+  },
+);
+
+it.each(["mixtral", "qwen3_5_text", "phi3"])("%s runs with its matrices transformed", async (name) => {
+  const error = await errorOf(name, familyPath(name), { weight_transformation: AFFINE });
+  expect(error).toBeGreaterThan(1e-3);
+  expect(error).toBeLessThan(5e-2);
+});
+
+it("transforms experts, and leaves routers as floats", async () => {
+  const { weights } = await planrunJson([
+    "explain",
+    planFile({ weight_transformation: AFFINE }),
+    "--model",
+    familyPath("mixtral"),
+  ]);
+  const formatsOf = (part) => weights.filter(({ name }) => name.includes(part)).map(({ format }) => format);
+  expect([formatsOf("*.w1"), formatsOf("moe.gate")]).toEqual([
+    ["q8g32", "q8g32"],
+    ["bf16", "bf16"],
+  ]);
+});
+
+it.each(["mistral", "gemma3_text", "qwen3_5_text", "phi3"])(
+  "%s gives a prompt the same logits whatever state an earlier one left",
+  (name) =>
+    withModel(familyPath(name), { device: CPU, limits: { kv_dtype: "f32", prefill_chunk_tokens: 4 } }, (kept) =>
+      withModel(familyPath(name), { device: CPU, ...EXACT }, async (fresh) => {
+        let [tokens, reused] = [[], 0];
+        const turn = fc.tuple(
+          fc.constantFrom(0, 0, 1, 3, 6, 12, 30),
+          fc.array(fc.nat(66), { minLength: 1 }),
+          fc.integer({ min: 1, max: 4 }),
+        );
+        for (const [dropped, added, maxTokens] of fc.sample(turn, { seed: 9, numRuns: 60 })) {
+          const prompt = [...tokens.slice(0, tokens.length > 70 ? 20 : Math.max(0, tokens.length - dropped)), ...added];
+          const run = (session, reuse) =>
+            session.generate(prompt, { ...GREEDY, maxTokens, logits: true, reuse }).result;
+          const [actual, expected] = [await run(kept, "all"), await run(fresh, "none")];
+          expect(relativeError(actual.logits, expected.logits)).toBeLessThan(1e-4);
+          tokens = [...prompt, ...actual.tokens];
+          reused += actual.stats.cached_prompt_tokens;
+        }
+        expect(reused).toBeGreaterThan(100);
+      }),
+    ),
+);

@@ -2,8 +2,7 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { beforeEach, describe, expect, it, vi } from "vitest";
 import { floatToHalf, halfToFloat } from "../src/graph/half.js";
-import { HARDWARE_GEOMETRIES } from "../src/planner/target.js";
-import { CPU, DEVICES, profileOf, WEBGPU } from "./support/devices.js";
+import { CPU, DEVICES, HARDWARE_PROFILE, WEBGPU } from "./support/devices.js";
 import {
   EXPECTED,
   editedModel,
@@ -22,16 +21,11 @@ const configOf = (name) => JSON.parse(readFileSync(join(modelPath(name), "config
 const errorOf = async (name, model, keys = {}) =>
   relativeError(await logitsOf(model, keys, EXPECTED[name].prompt), EXPECTED[name].logits);
 
-const hardware = {
-  profile_version: 1,
-  host_memory_bytes: 0,
-  devices: [profileOf(WEBGPU, { geometries: HARDWARE_GEOMETRIES })],
-};
 const SETUPS = [
   ...DEVICES.map((device) => [device.backend, { device }, ""]),
   [
     "webgpu with hardware geometries",
-    { device: WEBGPU, device_profile: scratchFile("hardware.json", JSON.stringify(hardware)) },
+    { device: WEBGPU, device_profile: scratchFile("hardware.json", JSON.stringify(HARDWARE_PROFILE)) },
     "",
   ],
   ["cpu without relaxed SIMD", { device: CPU }, "0"],
@@ -72,12 +66,12 @@ describe.each(SETUPS)("on %s", (_, keys, relaxed) => {
     expect(await errorOf(name, modelPath(name), { ...keys, limits: { kv_dtype: "f32" } })).toBeLessThan(5e-5);
   });
 
-  it.each(EXPECTED["llama-tied"].affine.slice(0, keys.device.backend === "webgpu" ? 2 : undefined))(
-    "affine $bits bits in groups of $group_size equals its dequantized weights",
-    async ({ bits, group_size, logits }) => {
+  it.each(EXPECTED["llama-tied"].transformed.slice(0, keys.device.backend === "webgpu" ? 2 : undefined))(
+    "$transformation equals its dequantized weights",
+    async ({ transformation, logits }) => {
       const actual = await logitsOf(
         modelPath("llama-tied"),
-        { ...keys, weight_transformation: { mode: "affine", bits, group_size } },
+        { ...keys, weight_transformation: transformation },
         EXPECTED["llama-tied"].prompt,
       );
       expect(relativeError(actual, logits)).toBeLessThan(5e-2);

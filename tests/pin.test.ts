@@ -18,7 +18,7 @@ import { digestFile } from "../src/node/file-digest.js";
 import { loadModel } from "../src/node/index.js";
 import { planrun, planrunJson } from "./support/cli.js";
 import { CPU } from "./support/devices.js";
-import { COMMIT, mockHub } from "./support/hub.js";
+import { COMMIT, hubEnvironment, mockHub } from "./support/hub.js";
 import {
   EXPECTED,
   editedModel,
@@ -36,7 +36,7 @@ let hub;
 let at;
 const fresh = (cwd = at.cwd) => ({
   cwd,
-  env: { HF_ENDPOINT: hub.url, HF_HOME: scratchFolder(), HF_HUB_CACHE: "", HF_HUB_OFFLINE: "" },
+  env: hubEnvironment(hub, scratchFolder()),
 });
 const lockOf = () => readFileSync(join(at.cwd, "planrun.lock"), "utf8");
 

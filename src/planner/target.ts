@@ -39,13 +39,13 @@ export const SOFTWARE_GEOMETRIES: Geometries = {
     linear: { style: "direct", workgroup: 8, threads_per_row: 1, rows_per_thread: 4, columns: 1 },
     attention: { style: "registers", threads_per_query: 8, shared_heads: 4 },
     reduce_threads: 8,
-    sample_threads: 32,
+    sample_threads: 8,
   },
   prefill: {
     linear: { style: "direct", workgroup: 8, threads_per_row: 1, rows_per_thread: 8, columns: 8 },
     attention: { style: "registers", threads_per_query: 1, shared_heads: 4 },
     reduce_threads: 1,
-    sample_threads: 32,
+    sample_threads: 8,
   },
 };
 

@@ -1,9 +1,9 @@
 import { readFileSync } from "node:fs";
 import { beforeEach, describe, expect, it, vi } from "vitest";
 import real from "../fixtures/real.json";
-import { planrun } from "../support/cli.js";
+import { planrun, planrunJson } from "../support/cli.js";
 import { CPU, WEBGPU } from "../support/devices.js";
-import { GREEDY, scratchFile, withModel } from "../support/models.js";
+import { GREEDY, planFile, scratchFile, withModel } from "../support/models.js";
 
 describe.each([
   ["webgpu", WEBGPU, ""],
@@ -36,6 +36,14 @@ it("the default plan answers a question", async () => {
   ]);
   expect(status).toBe(0);
   expect(stdout).toContain("Rayleigh scattering");
+});
+
+it("affine 8 bits changes a real model's perplexity by less than 1%", async () => {
+  const plan = planFile({ device: CPU, weight_transformation: { mode: "affine", bits: 8, group_size: 64 } });
+  const flags = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--text", "tests/fixtures/prose.txt", "--compare"];
+  const { perplexity, baseline } = await planrunJson(["perplexity", plan, ...flags]);
+  expect(baseline.perplexity).toBeLessThan(30);
+  expect(Math.abs(perplexity / baseline.perplexity - 1)).toBeLessThan(0.01);
 });
 
 it("every example plan passes the model stage", async () => {

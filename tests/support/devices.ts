@@ -22,6 +22,12 @@ export const profileOf = (spec, extra = {}) => ({
   ...extra,
 });
 
+export const HARDWARE_PROFILE = {
+  profile_version: 1,
+  host_memory_bytes: 0,
+  devices: [profileOf(WEBGPU, { geometries: HARDWARE_GEOMETRIES })],
+};
+
 /** Not any device's default: several columns to a team, and sizes that divide nothing. */
 const UNUSUAL_GEOMETRIES = {
   decode: {

@@ -40,14 +40,16 @@ export async function mockHub(folder, repository = "acme/tiny") {
     record("hub", request);
     const refuse = (status, code) => response.writeHead(status, { "x-error-code": code }).end();
     if (request.url.startsWith("/api/"))
-      return response.end(JSON.stringify({ siblings: readdirSync(folder).map((rfilename) => ({ rfilename })) }));
+      return response.end(
+        JSON.stringify({ sha: COMMIT, siblings: readdirSync(folder).map((rfilename) => ({ rfilename })) }),
+      );
     const [, revision, name] = new RegExp(`^/${repository}/resolve/([^/]+)/(.+)$`).exec(request.url) ?? [];
     if (!name) return refuse(401, "RepoNotFound");
     if (faults.token && request.headers.authorization !== `Bearer ${faults.token}`) return refuse(401, "GatedRepo");
     if (!["main", "v1", COMMIT].includes(revision)) return refuse(404, "RevisionNotFound");
     if (!existsSync(join(folder, name))) return refuse(404, "EntryNotFound");
     const bytes = readFileSync(join(folder, name));
-    const isLarge = name.endsWith(".safetensors");
+    const isLarge = /\.(safetensors|gguf)$/.test(name);
     const etag = `"${createHash(isLarge ? "sha256" : "sha1")
       .update(bytes)
       .digest("hex")}"`;
@@ -59,3 +61,11 @@ export async function mockHub(folder, repository = "acme/tiny") {
   });
   return { url: hub.url, faults, log, close: () => Promise.all([hub.close(), storage.close()]) };
 }
+
+/** The environment of a user of this hub, with an empty cache. */
+export const hubEnvironment = ({ url }, home) => ({
+  HF_ENDPOINT: url,
+  HF_HOME: home,
+  HF_HUB_CACHE: "",
+  HF_HUB_OFFLINE: "",
+});

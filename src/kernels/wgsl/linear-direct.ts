@@ -2,7 +2,7 @@ import type { LinearGeometry } from "../../host/profile.js";
 import { code, type Lines, powerOfTwoAtMost, range } from "../code.js";
 import { type LinearKernel, MAX_TAPS } from "../kernel.js";
 import { type Chunk, chunkSize, readChunk, valuesOf } from "./decode.js";
-import { declareSection, finishLinear, linearShaderOf, type SectionTile } from "./sections.js";
+import { declareSection, finishLinear, finishTile, linearShaderOf, type SectionTile } from "./sections.js";
 import { type Shader, type WgslKernel, WORKGROUP_BYTES } from "./shader.js";
 
 /**
@@ -37,7 +37,8 @@ function accumulate(
 function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geometry: DirectGeometry): SectionTile {
   const { taps } = kernel.sections[index];
   const { workgroup } = geometry;
-  const { inputRow, weightRow, finish } = declareSection(shader, kernel, index);
+  const section = declareSection(shader, kernel, index);
+  const { inputRow, weightRow, finish } = section;
   const size = chunkSize(
     [kernel.input, ...taps.map(({ operand }) => operand)].map((operand) => kernel.operands[operand]),
   );
@@ -61,15 +62,8 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
     ];
   });
 
-  const alone = rows.map((row) =>
-    items.map((item) =>
-      finish(
-        `first_row + ${row}`,
-        `column + ${item}`,
-        taps.map((_, tap) => sumOf(row, item, tap)),
-      ),
-    ),
-  );
+  const tile = rows.map((row) => items.map((item) => taps.map((_, tap) => sumOf(row, item, tap))));
+  const alone = finishTile(section, tile, "first_row", "column", 1);
   // After the barrier each thread of a team finishes one result, by adding the team's partial sums in order.
   const together = code`
     ${sums.map((sum, slot) => `partial[${slot * workgroup} + thread] = ${sum};`)}
@@ -91,7 +85,9 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
     ${weights.map(({ item, tap, name }) => `let ${name}_row = ${weightRow(tap, `column + ${item}`)};`)}
     ${rows.map((row) => `let row${row} = ${inputRow(`first_row + ${row}`)};`)}
     ${sums.map((sum) => `var ${sum} = 0.0;`)}
-    for (var chunk = ${team === 1 ? 0 : "lane"}; chunk < ${chunks}; chunk += ${team}) {
+    // With a constant bound, drivers unroll this loop whole, and take seconds to compile it.
+    let chunks = ${chunks} * min(rows, 1);
+    for (var chunk = ${team === 1 ? 0 : "lane"}; chunk < chunks; chunk += ${team}) {
       ${inputs.map(({ lines }) => lines)}
       ${[...totals.values()]}
       ${products}

@@ -3,7 +3,7 @@ import type { LinearGeometry } from "../../host/profile.js";
 import { code, type Lines, range } from "../code.js";
 import { type LinearKernel, MAX_TAPS } from "../kernel.js";
 import { chunkSize, readChunk, valuesOf } from "./decode.js";
-import { declareSection, finishLinear, linearShaderOf, type SectionTile } from "./sections.js";
+import { declareSection, finishLinear, finishTile, linearShaderOf, type SectionTile } from "./sections.js";
 import type { Shader, WgslKernel } from "./shader.js";
 
 /**
@@ -61,7 +61,8 @@ function sectionTile(
   { threads_x, threads_y }: TiledGeometry,
 ): SectionTile {
   const { taps } = kernel.sections[index];
-  const { inputRow, weightRow, finish } = declareSection(shader, kernel, index);
+  const section = declareSection(shader, kernel, index);
+  const { inputRow, weightRow } = section;
   const items = range(Math.floor(MAX_TAPS / taps.length));
   const rows = range(THREAD_ROWS);
   const columns = items.length * threads_x;
@@ -95,10 +96,11 @@ function sectionTile(
     return lines;
   });
 
+  const sums = rows.map((row) => items.map((item) => taps.map((_, tap) => `sum${row}_${item}_${tap}`)));
   const body = code`
     let x = thread % ${threads_x};
     let y = thread / ${threads_x} * ${THREAD_ROWS};
-    ${rows.map((row) => weights.map(({ name }) => `var sum${row}_${name} = 0.0;`))}
+    ${sums.flat(2).map((sum) => `var ${sum} = 0.0;`)}
     for (var step = 0; step < ${Math.ceil(kernel.operands[kernel.input].columns / STEP)}; step++) {
       ${staged}
       workgroupBarrier();
@@ -109,15 +111,7 @@ function sectionTile(
       }
       workgroupBarrier();
     }
-    ${rows.map((row) =>
-      items.map((item) =>
-        finish(
-          `first_row + y + ${row}`,
-          `first_column + x + ${item * threads_x}`,
-          taps.map((_, tap) => `sum${row}_${item}_${tap}`),
-        ),
-      ),
-    )}`;
+    ${finishTile(section, sums, "first_row + y", "first_column + x", threads_x)}`;
   return { columns, body };
 }
 

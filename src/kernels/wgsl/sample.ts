@@ -80,9 +80,14 @@ export function sampleShader(kernel: SampleKernel): WgslKernel {
             ${quarters.map((part) => `above${part} += select(vec4(0.0), weight, vec4(rank) >= ranks${part});`)}
           }
         }
-        ${quarters.map((part) => `above${part} = ${sumOf}(above${part}, thread);`)}
-        if (by_mass && shift == 28) { goal = draw.topP * above0.x; }
-        let reached = ${quarters.map((part) => `dot(vec4<u32>(above${part} >= vec4(goal)), vec4(1u))`).join(" + ")};
+        // Each copy of a barrier adds to the time that a driver takes to compile, so the four sums go through one.
+        var reached = 0u;
+        for (var part = 0; part < 4; part++) {
+          let above = ${sumOf}(above0, thread);
+          if (by_mass && shift == 28 && part == 0) { goal = draw.topP * above.x; }
+          reached += dot(vec4<u32>(above >= vec4(goal)), vec4(1u));
+          ${range(3).map((part) => `above${part} = above${part + 1};`)}
+        }
         cut |= (max(reached, 1u) - 1u) << u32(shift);
       }
       return max(floor, cut);
@@ -137,8 +142,9 @@ export function sampleShader(kernel: SampleKernel): WgslKernel {
     var chosen = best.token;
     if (draw.temperature != 0.0) {
       var cut = 0u;
-      if (draw.topK > 0 && draw.topK < ${vocabulary}) { cut = find_cut(draw, base, thread, best.score, cut, false); }
-      if (draw.topP < 1.0) { cut = find_cut(draw, base, thread, best.score, cut, true); }
+      for (var search = select(1, 0, draw.topK > 0 && draw.topK < ${vocabulary}); search < select(1, 2, draw.topP < 1.0); search++) {
+        cut = find_cut(draw, base, thread, best.score, cut, search == 1);
+      }
       if (draw.minP > 0.0) { cut = max(cut, rank_of(min(best.score, best.score + draw.temperature * log(draw.minP)))); }
       let stream = mix(mix(mix(u32(draw.seedLow) + ${MIX_OFFSET}u) ^ u32(draw.seedHigh)) + u32(draw.position));
       own = Choice(${lowest}, best.token);

@@ -57,6 +57,29 @@ export function declareSection(shader: Shader, kernel: LinearKernel, index: numb
   };
 }
 
+/**
+ * Finishes a thread's results, whose names are `sums[row][item][tap]`. It is a loop, since a copy of the epilogue for each
+ * result takes a driver seconds to compile, and the sums move up as it turns, since an indexed array would spill.
+ */
+export function finishTile(
+  { finish }: SectionCode,
+  sums: readonly string[][][],
+  row: string,
+  column: string,
+  columnStep: number,
+): Lines {
+  const moveUp = (groups: readonly string[][]): Lines =>
+    groups.slice(1).map((group, index) => group.map((sum, at) => `${groups[index][at]} = ${sum};`));
+  return code`
+    for (var row = ${row}; row < min(rows, ${row} + ${sums.length}); row++) {
+      for (var item = 0; item < ${sums[0].length}; item++) {
+        ${finish("row", `${column} + item * ${columnStep}`, sums[0][0])}
+        ${moveUp(sums[0])}
+      }
+      ${moveUp(sums.map((items) => items.flat()))}
+    }`;
+}
+
 export interface SectionTile {
   /** The section's columns that one workgroup computes. */
   readonly columns: number;

@@ -1,0 +1,66 @@
+import { describe, expect, it } from "vitest";
+import { GraphBuilder } from "../../src/graph/builder.js";
+import { BACKEND_ENGINES, compileGraph, ENGINES, REFERENCE_ENGINE, withProgram } from "../support/devices.js";
+import { relativeError, seededRandom } from "../support/numbers.js";
+
+const ROWS = 22;
+
+/** Two sequences, their rows interleaved, and then both again from position 0 over the state that they left. */
+function recur(engine, { keyHeads, heads, keySize, valueSize, taps, tiled }, chunk) {
+  const channels = 2 * keyHeads * keySize + heads * valueSize;
+  const graph = new GraphBuilder();
+  const state = (name, ...shape) => graph.leaf({ kind: "state", name }, [2, ...shape], "f32");
+  const places = ["slots", "positions"].map((name) => graph.input(name, ["rows"], "i32"));
+  const gates = ["decay", "strength"].map((name) => graph.input(name, ["rows", heads]));
+  const operands = [
+    state("ring", taps, channels),
+    graph.input("x", ["rows", channels]),
+    graph.param("taps", [channels, taps]),
+  ];
+  const mixed = graph.apply("silu_convolution", [...operands, ...places]);
+  const memory = state("memory", heads, valueSize, 4 * Math.ceil(keySize / 4));
+  graph.output("y", graph.apply("gated_delta", [memory, mixed, ...gates, ...places], { keyHeads, keySize, tiled }));
+
+  const random = seededRandom(channels);
+  const rows = Array.from({ length: ROWS }, (_, row) => ({
+    slots: Int32Array.of(row % 2),
+    positions: Int32Array.of(row >> 1),
+    x: random.floats(channels),
+    decay: random.floats(heads).map(Math.abs),
+    strength: random.floats(heads).map(Math.abs),
+  }));
+  const program = compileGraph(engine, graph, { binding: { dims: { rows: ROWS }, runtime: ["rows"] } });
+  return withProgram(engine.profile, program, new Map([["taps", random.floats(channels * taps)]]), async (executor) => {
+    const passes = [[], []];
+    for (const results of passes) {
+      for (let from = 0; from < ROWS; from += chunk) {
+        const own = rows.slice(from, from + chunk);
+        const inputs = Object.entries(rows[0]).map(([name, first]) => [
+          name,
+          first.constructor.from(own.flatMap((row) => [...row[name]])),
+        ]);
+        results.push(
+          ...(
+            await executor.run(program.variants[0], { dims: { rows: own.length }, inputs: Object.fromEntries(inputs) })
+          ).y.data,
+        );
+      }
+    }
+    expect(passes[1]).toEqual(passes[0]);
+    return passes[0];
+  });
+}
+
+describe.each([...new Set([...BACKEND_ENGINES.slice(1), ENGINES[2]])])(
+  "a convolution and the delta rule on $name",
+  (engine) => {
+    it.each([
+      { keyHeads: 2, heads: 4, keySize: 128, valueSize: 128, taps: 4, tiled: true },
+      { keyHeads: 1, heads: 3, keySize: 7, valueSize: 35, taps: 2, tiled: false },
+    ])("equal the reference for %j, whatever the chunks", async (shape) => {
+      const actual = await recur(engine, shape, ROWS);
+      expect(relativeError(actual, await recur(REFERENCE_ENGINE, shape, ROWS))).toBeLessThan(2e-5);
+      expect(await recur(engine, shape, 3)).toEqual(actual);
+    });
+  },
+);

@@ -1,0 +1,42 @@
+import { expect, it } from "vitest";
+import { planrun, planrunJson } from "./support/cli.js";
+import { CPU, DEVICES } from "./support/devices.js";
+import { EXPECTED, modelPath, planFile, scratchFile } from "./support/models.js";
+
+const { text, context_tokens, tokens, perplexity } = EXPECTED["llama-tied"].perplexity;
+const limits = { context_tokens, prefill_chunk_tokens: 7, kv_dtype: "f32" };
+const command = (keys, content = text, model = "llama-tied") => [
+  "perplexity",
+  planFile({ limits, ...keys }),
+  ...["--model", modelPath(model), "--text", scratchFile("text.txt", content)],
+];
+
+it.each(DEVICES)("is transformers' on $backend, over several windows", async (device) => {
+  const result = await planrunJson(command({ device }));
+  expect(result).toMatchObject({ tokens, windows: Math.ceil(tokens / context_tokens), device });
+  expect(result.windows).toBeGreaterThan(1);
+  expect(result.perplexity / perplexity).toBeCloseTo(1, 4);
+});
+
+it("compares a transformation with the checkpoint, on a text in UTF-16 with CRLF", async () => {
+  const saved = Buffer.from(`\uFEFF${text.replaceAll("\n", "\r\n")}`, "utf16le");
+  const keys = { device: CPU, weight_transformation: { mode: "mx_fp4" } };
+  const { baseline, ...own } = await planrunJson([...command(keys, saved), "--compare"]);
+  expect(baseline.perplexity / perplexity).toBeCloseTo(1, 4);
+  expect(own.perplexity / perplexity).not.toBeCloseTo(1, 2);
+  expect(own.device_weight_bytes).toBeLessThan(baseline.device_weight_bytes / 3);
+  expect((await planrun([...command(keys), "--compare", "--max-tokens", "5"])).stdout).toMatch(
+    /change +[+-][\d.]+%\ntokens +5,/,
+  );
+});
+
+it.each([
+  ["too short", "", "llama-tied"],
+  ["not UTF-8", Buffer.of(0x80, 0xff, 0x41), "llama-tied"],
+  ["needs a tokenizer", text, "gpt2"],
+])("says %s", async (says, content, model) => {
+  expect(await planrun(command({}, content, model))).toMatchObject({
+    status: 1,
+    stderr: expect.stringContaining(says),
+  });
+});
