@@ -1,5 +1,5 @@
-// Just enough of GGUF version 3 to write the benchmark's model.
-const TENSOR_TYPES = { F32: 0, Q4_0: 2 };
+// Just enough of GGUF version 3 to write the benchmark's models.
+const TENSOR_TYPES = { F32: 0, Q4_0: 2, Q8_0: 8, Q4_K: 12, Q6_K: 14 };
 const [UINT32, FLOAT32, STRING, ARRAY] = [4, 6, 8, 9];
 const ALIGNMENT = 32;
 

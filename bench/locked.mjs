@@ -1,18 +1,19 @@
 // Times a whole `planrun generate` of one token, with and without --locked in turn, and prints medians and their ratio.
 import { execFileSync } from "node:child_process";
-import { existsSync, mkdtempSync, rmSync, writeFileSync } from "node:fs";
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { median } from "../dist/engine/measure.js";
+import { benchModel } from "./models.mjs";
 
 const ROUNDS = 15;
 const here = (path) => fileURLToPath(new URL(path, import.meta.url));
-if (!existsSync(here("models/135m/model.safetensors"))) execFileSync(process.execPath, [here("make-model.mjs")]);
+const model = await benchModel("135M-Q4_0");
 const cwd = mkdtempSync(join(tmpdir(), "planrun-bench-"));
 writeFileSync(
   join(cwd, "plan.json"),
-  JSON.stringify({ schema_version: 4, model: here("models/135m"), device: { backend: "cpu", device: "cpu:0" } }),
+  JSON.stringify({ schema_version: 4, model, device: { backend: "cpu", device: "cpu:0" } }),
 );
 
 function milliseconds(...args) {

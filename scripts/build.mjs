@@ -1,4 +1,4 @@
-// Compiles src/ to dist/, from scratch so that no stale file is shipped, and bundles the command line into dist/bin.
+// Compiles src/ to dist/, from scratch so that no stale file is shipped, and bundles the command line and the library into dist/bin.
 import { spawnSync } from "node:child_process";
 import { chmodSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
@@ -19,7 +19,7 @@ if (status !== 0) process.exit(1);
 const BUNDLED = ["commander", "yaml", "zod", "@noble/hashes"];
 await build({
   absWorkingDir: root,
-  entryPoints: { planrun: "dist/node/cli/main.js" },
+  entryPoints: { planrun: "dist/node/cli/main.js", library: "dist/node/index.js" },
   outdir: "dist/bin",
   bundle: true,
   splitting: true,

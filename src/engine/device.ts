@@ -1,8 +1,9 @@
+import { invariant } from "../host/errors.js";
 import type { Host } from "../host/host.js";
-import type { DeviceProfile } from "../host/profile.js";
+import { type DeviceProfile, deviceName } from "../host/profile.js";
 import type { Kernel } from "../kernels/kernel.js";
 import type { Region } from "../planner/program.js";
-import type { Backend, BufferRange, Read } from "./backends/backend.js";
+import type { Backend, BufferRange, Read, SubmitOptions } from "./backends/backend.js";
 import { openReference } from "./backends/reference.js";
 
 /** Everything that was asked of a device, counted where it is asked. */
@@ -57,11 +58,32 @@ export class Device {
     { features = [], onNotice }: DeviceOptions = {},
   ): Promise<Device> {
     // Each backend brings its own code generator, so only the one in use is loaded.
-    if (profile.backend === "webgpu")
-      return new Device(profile, await (await import("./backends/webgpu.js")).openWebGpu(host, profile, features));
+    if (profile.backend === "webgpu") return Device.#openChecked(host, profile, { features, onNotice });
     if (profile.backend === "cpu")
       return new Device(profile, (await import("./backends/cpu/backend.js")).openCpu(host, profile, onNotice));
     return new Device(profile, openReference(host));
+  }
+
+  /** A feature that fails its known-answer test is left out of the device's profile, and so of its kernels and its records. */
+  static async #openChecked(host: Host, profile: DeviceProfile, options: DeviceOptions): Promise<Device> {
+    const [{ openWebGpu }, { faultyFeature }] = await Promise.all([
+      import("./backends/webgpu/backend.js"),
+      import("./known-answers.js"),
+    ]);
+    const backend = await openWebGpu(host, profile, options.features ?? []);
+    // The tests have counters of their own.
+    const tested = new Device(profile, backend);
+    const fault = await faultyFeature(host, tested);
+    if (!fault) return new Device(profile, backend);
+    await tested.dispose();
+    options.onNotice?.(
+      `${deviceName(profile)} failed its test of ${fault.feature}, and runs without it: ${fault.reason}`,
+    );
+    return Device.#openChecked(
+      host,
+      { ...profile, features: profile.features.filter((name) => name !== fault.feature) },
+      options,
+    );
   }
 
   async allocate(region: Region, beside?: unknown): Promise<unknown> {
@@ -85,6 +107,13 @@ export class Device {
     this.#backend.write(buffer, offset, bytes);
   }
 
+  /** The same, for a caller that fills the bytes in itself. */
+  writable({ buffer, offset, bytes }: BufferRange<unknown>): Uint8Array {
+    invariant(this.#backend.view, `the memory of ${this.profile.backend} cannot be written in place`);
+    this.counters.bytesWritten += bytes;
+    return this.#backend.view(buffer, offset, bytes);
+  }
+
   /** A kernel stays compiled until each who asked for it has released it. */
   compile(kernel: Kernel): Promise<unknown> {
     const entry = this.#kernels.get(kernel.key) ?? { compiled: this.#backend.compile(kernel), users: 0 };
@@ -104,11 +133,16 @@ export class Device {
     return this.#backend.bind(kernel, buffers, dims);
   }
 
-  submit(steps: readonly unknown[], dims: Int32Array, reads: readonly Read<unknown>[]): Promise<void> {
+  submit(
+    steps: readonly unknown[],
+    dims: Int32Array,
+    reads: readonly Read<unknown>[],
+    options: SubmitOptions<unknown> = {},
+  ): Promise<void> {
     this.counters.submits++;
     this.counters.dispatches += steps.length;
     for (const { source } of reads) this.counters.bytesRead += source.bytes;
-    return this.#backend.submit(steps, dims, reads);
+    return this.#backend.submit(steps, dims, reads, options);
   }
 
   /** Resolves once all writes so far have reached the device, and the driver has dropped its copies of them. */

@@ -4,10 +4,13 @@ import { invariant, PlanrunError } from "../host/errors.js";
 import { type Kernel, MAX_RUNTIME_DIMS, rowCount } from "../kernels/kernel.js";
 import type { ManifestEntry, Program, Range, Step, Variant } from "../planner/program.js";
 import { DIMS_REGION } from "../planner/specialize.js";
-import type { Read } from "./backends/backend.js";
+import type { BufferRange, Read, SubmitOptions } from "./backends/backend.js";
 import type { Device } from "./device.js";
 import { RegionSet } from "./region-set.js";
 import { isPersistent, type WeightStore } from "./weight-store.js";
+
+/** Is told how long each step took. */
+export type KernelListener = (kernel: Kernel, milliseconds: number, rows: number) => void;
 
 export interface RunRequest {
   readonly inputs: Readonly<Record<string, TensorArray>>;
@@ -15,12 +18,20 @@ export interface RunRequest {
   readonly dims?: Readonly<Record<string, number>>;
   /** The outputs to bring back. Default: all. */
   readonly outputs?: readonly string[];
-  /** If given, each step is a submission of its own, and this is told how long it took. */
-  readonly onKernel?: (kernel: Kernel, milliseconds: number) => void;
+  readonly onKernel?: KernelListener;
+  /** Which of the variant's `lanes` takes the one output. Runs in different lanes may overlap. */
+  readonly lane?: number;
+  /** An input that is taken, on the device, from the start of an output of the run before. */
+  readonly feed?: { readonly output: string; readonly input: string };
 }
 
 /** The bytes of each state region. */
 export type StateSnapshot = ReadonlyMap<string, Uint8Array>;
+
+interface BoundStep {
+  readonly kernel: Kernel;
+  readonly handle: unknown;
+}
 
 const DIMS_RANGE: Range = { region: DIMS_REGION.id, offset: 0, bytes: DIMS_REGION.bytes };
 
@@ -34,7 +45,7 @@ export class Executor {
   readonly #device: Device;
   readonly #store: WeightStore;
   readonly #regions: RegionSet;
-  readonly #bound = new Map<Step, { kernel: Kernel; handle: unknown }>();
+  readonly #bound = new Map<Step, BoundStep>();
 
   private constructor(device: Device, program: Program, store: WeightStore, regions: RegionSet) {
     this.#device = device;
@@ -69,7 +80,7 @@ export class Executor {
     return executor;
   }
 
-  /** One pass of a variant. Runs of one executor must not overlap. */
+  /** One pass of a variant. Runs of one executor must not overlap, except in lanes. */
   async run(variant: Variant, request: RunRequest): Promise<Record<string, TensorValue>> {
     const dims = new Int32Array(MAX_RUNTIME_DIMS);
     for (const [index, name] of variant.runtimeDims.entries()) {
@@ -88,17 +99,19 @@ export class Executor {
       const reads = after.some(({ kind }) => kind === "read_outputs")
         ? this.#planReads(variant, request, dims, results)
         : [];
-      const active: unknown[] = [];
-      for (const step of steps) {
-        const bound = this.#bound.get(step);
-        if (!bound || rowCount(bound.kernel.rows, dims) === 0) continue;
-        if (request.onKernel) {
-          const started = performance.now();
-          await this.#device.submit([bound.handle], dims, []);
-          request.onKernel(bound.kernel, performance.now() - started);
-        } else active.push(bound.handle);
-      }
-      await this.#device.submit(active, dims, reads);
+      const active = steps
+        .map((step) => this.#bound.get(step) as BoundStep)
+        .filter(({ kernel }) => rowCount(kernel.rows, dims) > 0);
+      const times = request.onKernel && new Float64Array(active.length);
+      await this.#device.submit(
+        active.map(({ handle }) => handle),
+        dims,
+        reads,
+        { times, copy: this.#planCopy(variant, request) },
+      );
+      times?.forEach(
+        (time, step) => void request.onKernel?.(active[step].kernel, time, rowCount(active[step].kernel.rows, dims)),
+      );
     }
     return Object.fromEntries(results);
   }
@@ -148,9 +161,15 @@ export class Executor {
     }
   }
 
+  #planCopy({ manifest }: Variant, { feed }: RunRequest): SubmitOptions<unknown>["copy"] {
+    const named = (entries: readonly ManifestEntry[], name: string): BufferRange<unknown> =>
+      this.#regions.resolve(entries.find((entry) => entry.name === name) as Range);
+    return feed && { source: named(manifest.outputs, feed.output), target: named(manifest.inputs, feed.input) };
+  }
+
   #planReads(
-    { manifest }: Variant,
-    { outputs }: RunRequest,
+    { manifest, lanes }: Variant,
+    { outputs, lane }: RunRequest,
     dims: Int32Array,
     results: [string, TensorValue][],
   ): Read<unknown>[] {
@@ -160,7 +179,8 @@ export class Executor {
       const data = new (entry.dtype === "f32" ? Float32Array : Int32Array)(elementCount(shape));
       results.push([entry.name, { shape, data }]);
       if (data.length === 0) return [];
-      const staging = entry.readback && this.#regions.resolve(entry.readback);
+      const readback = lane === undefined ? entry.readback : lanes?.[lane];
+      const staging = readback && this.#regions.resolve(readback);
       return [{ source: this.#regions.resolve({ ...entry, bytes: data.byteLength }), staging, target: bytesOf(data) }];
     });
   }

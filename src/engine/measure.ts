@@ -37,7 +37,7 @@ export interface Measurement {
   readonly agrees: boolean;
 }
 
-function relativeError(actual: ArrayLike<number>, expected: ArrayLike<number>): number {
+export function relativeError(actual: ArrayLike<number>, expected: ArrayLike<number>): number {
   let [difference, largest] = [0, 0];
   for (let index = 0; index < expected.length; index++) {
     if (!Object.is(actual[index], expected[index]))

@@ -8,6 +8,7 @@ import { contextTokensOf } from "../planner/plan-model.js";
 import { type Candidate, candidates, chooseDevice, reasonOf } from "../validate/chain.js";
 import { localMachine, type ModelOptions } from "../validate/stages.js";
 import { DeviceFallbackError, type Fallback, isDeviceFault } from "./fallback.js";
+import { GREEDY } from "./generation/settings.js";
 import { compareTrials, type Trial, timeTrial } from "./measure.js";
 import { loadSeat, type Seat } from "./seat.js";
 
@@ -16,7 +17,6 @@ export interface OpenOptions extends ModelOptions {
   readonly onFallback?: (fallback: Fallback) => void;
 }
 
-const GREEDY = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, seed: 0 };
 const TRIAL_TOKENS = 4;
 /** Measuring means loading, so a device that the cost model puts this far behind the best is not measured. */
 const HOPELESS = 30;
@@ -144,7 +144,7 @@ export class Placement {
         sequence.truncateFor([], "none");
         for (let token = 0; token < count; token++) {
           logits.push(
-            (await sequence.step("decode", [(token * 7919 + 1) % graph.vocabularySize], GREEDY, true))
+            (await sequence.step("decode", [(token * 7919 + 1) % graph.vocabularySize], GREEDY, { logits: true }))
               ?.logits as Float32Array,
           );
         }

@@ -16,6 +16,8 @@ export interface Seat {
   readonly spec: DeviceSpec;
   readonly device: Device;
   readonly sequence: Sequence;
+  /** Runs another Program of the same template over the same weights and state, and then frees it. */
+  withProgram<T>(program: Program, use: (sequence: Sequence) => Promise<T>): Promise<T>;
 }
 
 /** Loads a model on a candidate that passed. Weights are downloaded last, once all else is known to work. */
@@ -36,7 +38,13 @@ export async function loadSeat(
       options,
     );
     await store.load(model.params, options);
-    return { spec, device, sequence: new Sequence(executor, 0, retentionOf(model.graph, boundsOf(plan, model.graph))) };
+    const sequenceOf = (runner: Executor): Sequence =>
+      new Sequence(runner, 0, retentionOf(model.graph, boundsOf(plan, model.graph)));
+    const withProgram: Seat["withProgram"] = async (other, use) => {
+      const runner = await Executor.create(device, other, store);
+      return use(sequenceOf(runner)).finally(() => runner.dispose());
+    };
+    return { spec, device, sequence: sequenceOf(executor), withProgram };
   } catch (error) {
     await device.dispose();
     throw error;

@@ -16,6 +16,7 @@ import type { GenerateOptions } from "./generation/settings.js";
 import { type OpenOptions, Placement } from "./placement.js";
 import { Queue } from "./queue.js";
 import { createRecorder, type Recorder } from "./record/recorder.js";
+import type { Seat } from "./seat.js";
 
 /** A loaded model. Calls run one at a time, in the order that they were made. */
 export interface Session {
@@ -79,6 +80,11 @@ export class ModelSession implements Session {
 
   countTokens(input: string | readonly ChatMessage[]): number {
     return this.prompter.countTokens(input);
+  }
+
+  /** Gives `use` the device to itself, in its turn. */
+  withSeat<T>(use: (seat: Seat) => Promise<T>): Promise<T> {
+    return this.#queue.add(() => use(this.#placement.seat));
   }
 
   dispose(): Promise<void> {

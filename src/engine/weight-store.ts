@@ -1,5 +1,15 @@
-import { interleave } from "../graph/codec.js";
-import { isPacked, type Matrix, roundUp, sameFormat, storedArrays, storedBytes, storedRows } from "../graph/format.js";
+import {
+  formatName,
+  isPacked,
+  type Matrix,
+  type PackedFormat,
+  roundUp,
+  sameFormat,
+  storedArrays,
+  storedBytes,
+  storedRows,
+} from "../graph/format.js";
+import { interleave } from "../graph/interleave.js";
 import { type LazyParam, lazyArray, lazyTranspose, type ParamData } from "../graph/param.js";
 import { quantize } from "../graph/quantize.js";
 import { lazyTable } from "../graph/table.js";
@@ -15,53 +25,52 @@ export function isPersistent({ kind }: Region): boolean {
   return kind === "weight" || kind === "table" || kind === "state";
 }
 
-/** Reads and converts pieces through arrays that it reuses. */
-class Uploader {
-  readonly #arrays = { read: new Uint8Array(), quantized: new Uint8Array(), interleaved: new Uint8Array() };
+/** Some rows of a piece, in its format but for interleaving. */
+interface Chunk extends Matrix {
+  readonly start: number;
+  readonly bytes: Uint8Array;
+}
 
-  /** Yields each run of a piece's rows as it is to be written: where within the piece, and the bytes. */
-  async *chunks(piece: Piece, source: LazyParam): AsyncGenerator<{ offset: number; bytes: Uint8Array }[]> {
-    const { format, columns, leaf } = piece;
+/** Reads and quantizes pieces through arrays that it reuses. */
+class Uploader {
+  readonly #arrays = { even: new Uint8Array(), odd: new Uint8Array(), quantized: new Uint8Array() };
+
+  /** Each chunk is being read while the one before it is written. */
+  async *chunks(piece: Piece, source: LazyParam): AsyncGenerator<Chunk> {
+    const { columns, leaf } = piece;
     const firstRow = "firstRow" in leaf ? (leaf.firstRow ?? 0) : 0;
-    const destinations = storedArrays(piece);
     const step = rowsPerUpload(piece);
-    for (let start = 0; start < piece.rows; start += step) {
-      const rows = Math.min(step, piece.rows - start);
-      const stored = { format: source.format, rows, columns };
-      const bytes = this.#array("read", stored);
-      await source.read(firstRow + start, rows, bytes);
-      const ready = this.#convert(piece, stored, bytes);
-      yield storedArrays({ format, rows, columns }).map(({ offset, rowBytes }, index) => ({
-        offset: destinations[index].offset + start * rowBytes,
-        bytes: ready.subarray(offset, offset + roundUp(storedRows(format, rows) * rowBytes, 4)),
-      }));
+    const read = async (start: number): Promise<Chunk | undefined> => {
+      if (start >= piece.rows) return undefined;
+      const stored = { format: source.format, rows: Math.min(step, piece.rows - start), columns };
+      const bytes = this.#array((start / step) % 2 === 0 ? "even" : "odd", stored);
+      await source.read(firstRow + start, stored.rows, bytes);
+      return { ...stored, start, bytes };
+    };
+    for (let chunk = await read(0); chunk; ) {
+      const next = read(chunk.start + step);
+      // Its failure is met below, unless this chunk's comes first.
+      next.catch(() => {});
+      yield this.#converted(piece, chunk);
+      chunk = await next;
     }
   }
 
-  #array(use: "read" | "quantized" | "interleaved", matrix: Matrix): Uint8Array {
+  #array(use: "even" | "odd" | "quantized", matrix: Matrix): Uint8Array {
     if (this.#arrays[use].length < storedBytes(matrix)) this.#arrays[use] = new Uint8Array(storedBytes(matrix));
     return this.#arrays[use];
   }
 
-  #convert({ format, leaf }: Piece, stored: Matrix, bytes: Uint8Array): Uint8Array {
-    if (sameFormat(stored.format, format)) return bytes;
-    invariant(isPacked(format), `${leaf.name} cannot be converted to ${format}`);
-    const plain = { ...stored, format: { ...format, interleaved: undefined } };
-    let packed = bytes;
-    if (!sameFormat(stored.format, plain.format)) {
-      invariant(!isPacked(stored.format), `${leaf.name} is already packed another way`);
-      packed = this.#array("quantized", plain);
-      if (!quantize(stored, bytes, plain.format, packed)) {
-        throw new PlanrunError(
-          "model_corrupt",
-          `the tensor "${leaf.name}" cannot be quantized: it has a value that is NaN, infinite or beyond 65504`,
-        );
-      }
-    }
-    if (!format.interleaved) return packed;
-    const result = this.#array("interleaved", { ...stored, format });
-    interleave(plain, packed, result);
-    return result;
+  #converted({ format: wanted, leaf }: Piece, chunk: Chunk): Chunk {
+    const format = isPacked(wanted) ? { ...wanted, interleaved: undefined } : wanted;
+    if (sameFormat(chunk.format, format)) return chunk;
+    invariant(isPacked(format) && !isPacked(chunk.format), `${leaf.name} cannot be converted to ${formatName(format)}`);
+    const bytes = this.#array("quantized", { ...chunk, format });
+    if (quantize(chunk, chunk.bytes, format, bytes)) return { ...chunk, format, bytes };
+    throw new PlanrunError(
+      "model_corrupt",
+      `the tensor "${leaf.name}" cannot be quantized: it has a value that is NaN, infinite or beyond 65504`,
+    );
   }
 }
 
@@ -105,12 +114,10 @@ export class WeightStore {
     const uploader = new Uploader();
     let [loaded, unflushed] = [0, 0];
     for (const { slot, piece } of work) {
-      for await (const writes of uploader.chunks(piece, sourceOf(piece, params))) {
+      for await (const chunk of uploader.chunks(piece, sourceOf(piece, params))) {
         signal?.throwIfAborted();
-        for (const { offset, bytes } of writes) {
-          this.regions.write({ ...slot, offset: slot.offset + piece.offset + offset }, bytes);
-          unflushed += bytes.length;
-        }
+        this.#write(slot, piece, chunk);
+        unflushed += storedBytes(chunk);
         if (unflushed >= FLUSH_BYTES) {
           await this.#device.flush();
           await this.#host.yieldToEventLoop();
@@ -125,6 +132,21 @@ export class WeightStore {
 
   dispose(): void {
     this.regions.dispose();
+  }
+
+  #write({ region, offset: home }: Slot, piece: Piece, chunk: Chunk): void {
+    const ranges = storedArrays(piece).map(({ offset, rowBytes }) => ({
+      region,
+      offset: home + piece.offset + offset + chunk.start * rowBytes,
+      bytes: roundUp(storedRows(piece.format, chunk.rows) * rowBytes, 4),
+    }));
+    if (isPacked(piece.format) && piece.format.interleaved) {
+      const targets = ranges.map((range) => this.#device.writable(this.regions.resolve(range)));
+      interleave({ ...chunk, format: chunk.format as PackedFormat }, chunk.bytes, targets);
+    } else {
+      for (const [index, { offset }] of storedArrays(chunk).entries())
+        this.regions.write(ranges[index], chunk.bytes.subarray(offset, offset + ranges[index].bytes));
+    }
   }
 }
 

@@ -1,14 +1,5 @@
 import { invariant } from "../host/errors.js";
-import {
-  BAND_ROWS,
-  BLOCK_CODES,
-  isPacked,
-  type Matrix,
-  type PackedFormat,
-  packedLayout,
-  roundUp,
-  storedArrays,
-} from "./format.js";
+import { BLOCK_CODES, isPacked, type Matrix, type PackedFormat, packedLayout } from "./format.js";
 import { bfloatToFloat, floatToHalf, halfToFloat } from "./half.js";
 
 /** Reads the element at a flat index. */
@@ -95,29 +86,6 @@ export function packCodes(
           bits |= ((quads[block + quad] >>> shift) & mask) << (quad - word);
         words[at++] = bits;
       }
-    }
-  }
-}
-
-/** Copies a packed matrix into `target`, in the interleaved form of its format. */
-export function interleave(
-  { format, rows, columns }: Omit<Matrix, "format"> & { format: PackedFormat },
-  bytes: Uint8Array,
-  target: Uint8Array,
-): void {
-  const results = storedArrays({ format: { ...format, interleaved: true }, rows, columns });
-  for (const [index, { offset, rowBytes, unitBytes }] of storedArrays({ format, rows, columns }).entries()) {
-    const units = (array: Uint8Array, start: number): Int32Array | Uint16Array | Uint8Array =>
-      unitBytes === 1
-        ? array.subarray(start)
-        : unitBytes === 2
-          ? view(Uint16Array, array.subarray(start))
-          : view(Int32Array, array.subarray(start));
-    const [from, to, perRow] = [units(bytes, offset), units(target, results[index].offset), rowBytes / unitBytes];
-    for (let row = 0; row < roundUp(rows, BAND_ROWS); row++) {
-      const first = (row - (row % BAND_ROWS)) * perRow + (row % BAND_ROWS);
-      for (let unit = 0; unit < perRow; unit++)
-        to[first + unit * BAND_ROWS] = row < rows ? from[row * perRow + unit] : 0;
     }
   }
 }

@@ -20,7 +20,8 @@ export type DenseFormat = DType | "f16" | "bf16";
  * - Sub-scales, if any: an i8 per sub-group, each followed by an i8 sub-bias if the format has a bias.
  *
  * If `interleaved`, every array holds bands of four rows, in which the rows take turns unit by unit: a word of a plane,
- * or a scale with its bias. One 128-bit load then gives each row a lane. The last band is padded.
+ * or a scale with its bias. One 128-bit load then gives each row a lane. The last band is padded. In row r of a band,
+ * the four quads of each 16 codes are turned: place q holds quad (q + r) % 4.
  */
 export interface PackedFormat {
   readonly bits: number;

@@ -23,7 +23,9 @@ export type Primitive =
   | "equal"
   | "select"
   | "to_f32"
-  | "to_i32";
+  | "to_i32"
+  /** The bits of an f32, as an i32. */
+  | "bits";
 
 export type ReduceKind = "sum" | "max";
 

@@ -4,6 +4,8 @@ import { byteSize } from "./byte-size.js";
 const count = z.number().int().min(1).max(1024);
 const powerOfTwo = count.refine((value) => (value & (value - 1)) === 0, "must be a power of two");
 
+const flag = z.boolean().optional();
+
 const linearGeometry = z.discriminatedUnion("style", [
   z
     .object({
@@ -12,6 +14,7 @@ const linearGeometry = z.discriminatedUnion("style", [
       threads_per_row: powerOfTwo.describe("Threads that share the dot product of one weight row."),
       rows_per_thread: count.max(16).describe("Weight rows that one thread accumulates."),
       columns: count.max(16).describe("Activation rows that one pass over the weights serves."),
+      subgroups: flag.describe("Threads add up their sums by subgroup shuffles, if the device has them."),
     })
     .strict(),
   z
@@ -19,6 +22,10 @@ const linearGeometry = z.discriminatedUnion("style", [
       style: z.literal("tiled").describe("Weights and activations are unpacked into workgroup memory, once a tile."),
       threads_x: count.max(32),
       threads_y: count.max(32),
+      packed_dots: flag.describe(
+        "Packed weights multiply activations that are rounded to 8 bits, if the device has such dots.",
+      ),
+      half_tiles: flag.describe("Packed and f16 weights are staged as f16, if the device has shader-f16."),
     })
     .strict(),
 ]);
@@ -30,6 +37,10 @@ const attentionGeometry = z
       .describe("registers: each thread keeps its own softmax. tiled: a workgroup scores a tile of keys together."),
     threads_per_query: powerOfTwo,
     shared_heads: count.max(8).describe("The most query heads that share one read of a key and value."),
+    key_splits: count
+      .max(32)
+      .optional()
+      .describe("In a long context, the parts that a query's keys are shared out in."),
   })
   .strict();
 
@@ -42,11 +53,21 @@ const phaseGeometry = z
   })
   .strict();
 
-const geometries = z.object({ decode: phaseGeometry, prefill: phaseGeometry }).strict();
+const geometries = z
+  .object({
+    decode: phaseGeometry,
+    prefill: phaseGeometry,
+    steps_in_flight: count
+      .max(4)
+      .optional()
+      .describe("On webgpu: the decode steps that are submitted before the first is waited for."),
+  })
+  .strict();
+
+/** A feature of the WGSL language. A profile lists it among those of the device. */
+export const PACKED_DOTS = "packed_4x8_integer_dot_product";
 
 export const MAX_THREADS = 256;
-
-const flag = z.boolean().optional();
 
 export const deviceProfileSchema = z
   .object({
@@ -89,7 +110,20 @@ export type Geometries = z.output<typeof geometries>;
 export type PhaseGeometry = z.output<typeof phaseGeometry>;
 export type LinearGeometry = z.output<typeof linearGeometry>;
 export type AttentionGeometry = z.output<typeof attentionGeometry>;
-export type Phase = keyof Geometries;
+export type Phase = "decode" | "prefill";
+
+/** The feature that each optional path of a linear kernel needs. */
+export const PATH_FEATURES = { subgroups: "subgroups", packed_dots: PACKED_DOTS, half_tiles: "shader-f16" } as const;
+export type LinearPath = keyof typeof PATH_FEATURES;
+
+export function pathsOf(geometry: LinearGeometry): LinearPath[] {
+  return Object.entries(geometry).flatMap(([key, value]) => (value === true ? (key as LinearPath) : []));
+}
+
+/** The geometry with only those of its paths that `keeps` accepts. */
+export function withPaths(geometry: LinearGeometry, keeps: (path: LinearPath) => boolean): LinearGeometry {
+  return { ...geometry, ...Object.fromEntries(pathsOf(geometry).map((path) => [path, keeps(path)])) };
+}
 
 /** Where something runs. */
 export interface DeviceSpec {

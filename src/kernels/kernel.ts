@@ -1,4 +1,4 @@
-import type { Matrix } from "../graph/format.js";
+import { type Format, type Matrix, roundUp } from "../graph/format.js";
 import type { RouteAttrs, Routing } from "../graph/ops/experts.js";
 import type { DeltaAttrs } from "../graph/ops/recurrent.js";
 import type { ScalarCode } from "../graph/scalar.js";
@@ -87,6 +87,10 @@ export interface LinearKernel extends KernelBase {
   };
 }
 
+export function weightFormats({ sections, operands }: LinearKernel): Format[] {
+  return sections.flatMap(({ taps }) => taps.map(({ operand }) => operands[operand].format));
+}
+
 /** The rows of one matrix in a weight operand, which for experts holds several. */
 export function matrixRows({ operands, routing }: LinearKernel, operand: number): number {
   return operands[operand].rows / (routing?.held ?? 1);
@@ -145,6 +149,30 @@ export interface AttentionKernel extends KernelBase {
   readonly scale: number;
   readonly window?: number;
   readonly geometry: AttentionGeometry;
+  /** A query's keys are dealt round to this many parts, a tile at a time, so that few queries can still fill a device. */
+  readonly splits: number;
+  /** Scratch space, with a row for each part of each query head. */
+  readonly partials?: number;
+  /** This is the second of two dispatches, which only merges the parts. */
+  readonly merges?: boolean;
+}
+
+/** The keys that the cpu backend scores before it mixes their values. */
+export const KEY_TILE = 32;
+
+/**
+ * The floats of a row of `partials`: the weighted values, and then a vector each of the best score and the total weight.
+ * The cpu backend also keeps its query and a tile's weights there.
+ */
+export function partialOf(size: number): Record<"best" | "total" | "query" | "weights" | "floats", number> {
+  const padded = roundUp(size, 8);
+  return {
+    best: padded,
+    total: padded + 4,
+    query: padded + 8,
+    weights: 2 * padded + 8,
+    floats: 2 * padded + 8 + KEY_TILE,
+  };
 }
 
 /** How many query heads share each read of a KV head: as many as `limit` allows, in equal groups. */
@@ -168,6 +196,16 @@ export interface SampleKernel extends KernelBase {
   readonly threads: number;
 }
 
+/** What one row of a probe reads, or computes. */
+export const PROBE_ROW = { bytes: 2 ** 16, operations: 2 ** 22 } as const;
+
+/** Finds one of a device's limits, by doing nothing else. Its result is of no use, except to keep the work from being dropped. */
+export interface ProbeKernel extends KernelBase {
+  readonly kind: "probe";
+  readonly measures: "memory" | "floats" | "integers";
+  readonly ports: readonly [source: number, result: number];
+}
+
 /** What a kernel computes, for any backend to turn into code. It holds no address, so all layers share it. */
 export type KernelDescription =
   | MapKernel
@@ -177,7 +215,8 @@ export type KernelDescription =
   | SampleKernel
   | RouteKernel
   | ConvolutionKernel
-  | DeltaKernel;
+  | DeltaKernel
+  | ProbeKernel;
 
 export type Kernel = KernelDescription & {
   /** A digest of the description. */

@@ -87,23 +87,43 @@ function bestToken(scores: Float32Array): number {
   return chosen;
 }
 
-export function logitsChecksum(logits: Float32Array): number {
-  const bits = new Int32Array(logits.buffer, logits.byteOffset, logits.length);
-  let sum = 0;
-  for (let token = 0; token < bits.length; token++)
-    sum = (sum + Math.imul(bits[token] ^ (bits[token] >>> 15), Math.imul(token, MIX_MULTIPLIERS[1]) | 1)) | 0;
-  return sum;
+/** The logits that the cpu backend sums up at a time, as three words: the checksum, the greatest, and the greatest magnitude's bits. */
+export const SURVEY = { logits: 512, words: 3 } as const;
+
+const INFINITY_BITS = 0x7f800000;
+
+/** The checksum, and `bestToken`. With `blocks`, which sum up every whole block, only the best one and the rest are read. */
+export function survey(logits: Float32Array, blocks?: Float32Array): { checksum: number; likeliest: number } {
+  const wordsOf = ({ buffer, byteOffset, length }: Float32Array): Int32Array =>
+    new Int32Array(buffer, byteOffset, length);
+  const [bits, words] = [wordsOf(logits), wordsOf(blocks ?? logits)];
+  const count = blocks ? Math.floor(logits.length / SURVEY.logits) : 0;
+  const rest = count * SURVEY.logits;
+  let [checksum, start, best] = [0, 0, Number.NEGATIVE_INFINITY];
+  let allFinite = true;
+  for (let block = 0; blocks && block < count; block++) {
+    const at = block * SURVEY.words;
+    checksum = (checksum + words[at]) | 0;
+    if (blocks[at + 1] > best) [start, best] = [block * SURVEY.logits, blocks[at + 1]];
+    allFinite &&= words[at + 2] < INFINITY_BITS;
+  }
+  for (let token = rest; token < bits.length; token++)
+    checksum = (checksum + Math.imul(bits[token] ^ (bits[token] >>> 15), Math.imul(token, MIX_MULTIPLIERS[1]) | 1)) | 0;
+  const inRest = bestToken(logits.subarray(rest));
+  if (inRest < 0 || !allFinite) return { checksum, likeliest: -1 };
+  return { checksum, likeliest: logits[rest + inRest] > best ? rest + inRest : logits.indexOf(best, start) };
 }
 
 /** The `sample` op for one row, in plain code. `scratch` is as long as the logits. */
 export function chooseToken(
   logits: Float32Array,
+  likeliest: number,
   seen: Int32Array,
   draw: Draw,
   scratch: Float32Array,
 ): { token: number; best: number } {
   const { temperature, repetitionPenalty } = draw;
-  let chosen = bestToken(logits);
+  let chosen = likeliest;
   let scores = logits;
   if (repetitionPenalty !== 1 && chosen >= 0) {
     scores = scratch;

@@ -3,6 +3,7 @@ import { availableParallelism } from "node:os";
 import { join } from "node:path";
 import { messageOf } from "../host/errors.js";
 import type { CpuHost } from "../host/host.js";
+import { preferHugePages } from "./huge-pages.js";
 import { packagePath } from "./package.js";
 
 function readText(path: string): string | undefined {
@@ -45,6 +46,8 @@ export const nodeCpu: CpuHost = {
     if (Number.parseInt(process.versions.node, 10) < 22)
       process.getBuiltinModule("node:v8").setFlagsFromString("--experimental-wasm-relaxed-simd");
   },
+
+  preferHugePages,
 
   startWorker(onEnd) {
     const { Worker } = process.getBuiltinModule("node:worker_threads");

@@ -1,7 +1,7 @@
 import { setImmediate as nextTurn } from "node:timers/promises";
 import { messageOf } from "../host/errors.js";
 import type { GpuAdapterEntry, GpuInventory } from "../host/host.js";
-import type { DeviceProfile } from "../host/profile.js";
+import { type DeviceProfile, PACKED_DOTS } from "../host/profile.js";
 import { nodeCpu } from "./cpu.js";
 import { packagePath } from "./package.js";
 import { prepareVulkan } from "./vulkan.js";
@@ -16,7 +16,11 @@ const ADVICE =
     ? `For a GPU, install its Vulkan driver. With no GPU, use cpu/cpu:0; or for a software adapter, run \`bash ${INSTALL_SCRIPT}\``
     : "Install or update the GPU's driver";
 
-function profileOf({ info, features, limits }: GPUAdapter, device: string): DeviceProfile {
+function profileOf(
+  { info, features, limits }: GPUAdapter,
+  device: string,
+  language: WGSLLanguageFeatures,
+): DeviceProfile {
   const numbers: Record<string, number> = {};
   // The limits are accessors on the prototype, which Object.entries does not see.
   for (const name in limits) {
@@ -29,7 +33,7 @@ function profileOf({ info, features, limits }: GPUAdapter, device: string): Devi
     device,
     description,
     capabilities: { exact_completion: true },
-    features: [...features].sort(),
+    features: [...features, ...(language.has(PACKED_DOTS) ? [PACKED_DOTS] : [])].sort(),
     limits: numbers,
   };
 }
@@ -43,7 +47,8 @@ async function discover(): Promise<GpuInventory> {
     return { adapters: [], advice: `The webgpu package did not load: ${messageOf(error)}` };
   }
   const requester = (name: string): (() => Promise<GPUAdapter | null>) => {
-    const instance = quietly(() => create([`adapter=${name}`]));
+    // Dawn would round timestamps to 65 microseconds, which is longer than most kernels take.
+    const instance = quietly(() => create([`adapter=${name}`, "disable-dawn-features=timestamp_quantization"]));
     instances.push(instance);
     return async () => quietly(() => instance.requestAdapter({ powerPreference: "high-performance" }));
   };
@@ -62,7 +67,7 @@ async function discover(): Promise<GpuInventory> {
     if (!unused) continue;
     const kind = unused.info.isFallbackAdapter || /llvmpipe|SwiftShader|Basic Render/.test(name) ? "software" : "gpu";
     adapters.push({
-      profile: profileOf(unused, `${kind}:${counts[kind]++}`),
+      profile: profileOf(unused, `${kind}:${counts[kind]++}`, instances[0].wgslLanguageFeatures),
       async requestAdapter() {
         const first = unused;
         unused = null;

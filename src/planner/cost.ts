@@ -1,7 +1,7 @@
-import { storedBytes } from "../graph/format.js";
 import type { DeviceProfile } from "../host/profile.js";
 import type { Kernel } from "../kernels/kernel.js";
 import { type Program, stepsOf, type Variant } from "./program.js";
+import { workOf } from "./work.js";
 
 /** A kind of device, to within a small factor. That is enough to rank kinds, whose rates differ by far more. */
 interface Rates {
@@ -38,44 +38,14 @@ function ratesOf({ backend, device, description = "", threads = 1 }: DeviceProfi
   };
 }
 
-function operationsPerRow(kernel: Kernel): number {
-  switch (kernel.kind) {
-    case "linear":
-      return (
-        kernel.sections.reduce((sum, { columns, taps }) => sum + columns * taps.length, 0) *
-        kernel.operands[kernel.input].columns
-      );
-    case "attention":
-      return kernel.heads * kernel.operands[kernel.ports[0]].columns * kernel.capacity;
-    case "sample":
-    case "route":
-      return kernel.operands[kernel.ports[0]].columns;
-    case "convolution":
-      return kernel.operands[kernel.ports[0]].columns * kernel.capacity;
-    case "delta":
-      return 4 * kernel.heads * kernel.valueSize * kernel.keySize;
-    default:
-      return kernel.columns * kernel.body.code.length;
-  }
-}
-
-/** A kernel that takes rows from a table touches no more of it than it has operations. */
-function bytesTouched(kernel: Kernel, operations: number): number {
-  return kernel.operands.reduce((sum, operand) => sum + Math.min(storedBytes(operand), 4 * operations), 0);
-}
-
 function variantSeconds(variant: Variant, kernels: ReadonlyMap<string, Kernel>, rates: Rates): number {
   const { inputs, outputs } = variant.manifest;
   const transferred = [...inputs, ...outputs].reduce((sum, { bytes }) => sum + bytes, 0);
   return stepsOf(variant).reduce(
     (seconds, step) => {
       const kernel = kernels.get(step.kernel) as Kernel;
-      const operations = kernel.rows.bound * operationsPerRow(kernel);
-      return (
-        seconds +
-        rates.dispatchSeconds +
-        Math.max(operations / rates.multiplyAdds, bytesTouched(kernel, operations) / rates.memoryBytes)
-      );
+      const { operations, bytes } = workOf(kernel);
+      return seconds + rates.dispatchSeconds + Math.max(operations / rates.multiplyAdds, bytes / rates.memoryBytes);
     },
     variant.segments.length * rates.submitSeconds + transferred / rates.transferBytes,
   );

@@ -10,7 +10,7 @@ import type { AttentionAttrs } from "../graph/ops/sequence.js";
 import { type Scalar, ScalarBuilder } from "../graph/scalar.js";
 import { PlanrunError } from "../host/errors.js";
 import type { PhaseGeometry } from "../host/profile.js";
-import type { Body, KernelDescription, Operand, Tap } from "../kernels/kernel.js";
+import { type Body, type KernelDescription, type Operand, partialOf, type Tap } from "../kernels/kernel.js";
 import { stagingOf } from "../kernels/staging.js";
 import type { BoundGraph } from "./binding.js";
 import { type Dataflow, isLinear, routingOf } from "./dataflow.js";
@@ -24,7 +24,8 @@ export interface Scratch {
 }
 
 /** What a binding of a kernel refers to: a slot, the memory of an input or an arena value, or scratch. */
-export type BufferName = { readonly slot: number } | { readonly node: number } | Scratch;
+export type BufferName = StoredBuffer | Scratch;
+export type StoredBuffer = { readonly slot: number } | { readonly node: number };
 
 export interface DescribeContext {
   readonly flow: Dataflow;
@@ -32,6 +33,11 @@ export interface DescribeContext {
   readonly homes: LirTemplate["homes"];
   readonly geometry: PhaseGeometry;
   readonly stagesInputs: boolean;
+}
+
+export function bufferOf({ flow, homes }: DescribeContext, id: number): StoredBuffer {
+  const storage = flow.storageOf(id);
+  return homes[storage] ? { slot: homes[storage].slot } : { node: storage };
 }
 
 /** The operands and bindings of one kernel, numbered as they are first used, so that like layers come out alike. */
@@ -50,15 +56,11 @@ class OperandTable {
     const storage = flow.storageOf(id);
     const format = flow.formatOf(id);
     const kind = flow.leafOf(id)?.leaf.kind;
-    const home = homes[storage];
-    const binding = this.#binding(
-      home ? { slot: home.slot } : { node: storage },
-      kind === undefined || kind === "state",
-    );
+    const binding = this.#binding(bufferOf(this.#context, id), kind === undefined || kind === "state");
     return intern(this.operands, {
       ...matrixOf(format, bound.shapeOf(isPacked(format) ? storage : id)),
       binding,
-      offset: home?.offset ?? 0,
+      offset: homes[storage]?.offset ?? 0,
     });
   }
 
@@ -199,8 +201,15 @@ function describeLinear(context: DescribeContext, table: OperandTable, clusters:
   };
 }
 
+/** Up to here, merging the parts of split keys costs more than it saves. */
+const MOST_UNSPLIT_KEYS = 512;
+
 /** A kernel that is one op. Its ports are the op's inputs in order, and then its result. */
-function describeTuned({ bound, geometry }: DescribeContext, table: OperandTable, root: number): KernelSpecifics {
+function describeTuned(
+  { bound, geometry, stagesInputs }: DescribeContext,
+  table: OperandTable,
+  root: number,
+): KernelSpecifics {
   const { op, inputs, attrs } = bound.nodes[root] as OpNode;
   const [first, second] = inputs.map((id) => bound.shapeOf(id));
   const [leading, heads, size] = bound.shapeOf(root);
@@ -208,7 +217,12 @@ function describeTuned({ bound, geometry }: DescribeContext, table: OperandTable
   const common = { rows: bound.rowsOf(root, leading), ports: ports as never };
   const { attention, sample_threads: threads } = geometry;
   switch (opNamed(op).kernel) {
-    case "attention":
+    case "attention": {
+      const splits =
+        Math.min(second[1], (attrs as AttentionAttrs).window ?? second[1]) > MOST_UNSPLIT_KEYS
+          ? (attention.key_splits ?? 1)
+          : 1;
+      const entries = [leading * heads * splits, partialOf(size).floats];
       return {
         kind: "attention",
         ...common,
@@ -217,7 +231,10 @@ function describeTuned({ bound, geometry }: DescribeContext, table: OperandTable
         capacity: second[1],
         ...(attrs as AttentionAttrs),
         geometry: attention,
+        splits,
+        partials: stagesInputs ? table.scratch(entries, ports[1]) : splits > 1 ? table.scratch(entries) : undefined,
       };
+    }
     case "route":
       return { kind: "route", ...common, ...(attrs as RouteAttrs), threads };
     case "convolution":
@@ -272,11 +289,11 @@ function describeSpecifics(
   return { kind: "map", rows: bound.rowsOf(root, rows), columns: width / cluster.span, body };
 }
 
-/** The kernel of one group under one binding, or nothing if all its results are empty. */
+/** The dispatches of one group under one binding, which share their buffers; or nothing if all its results are empty. */
 export function describeKernel(
   context: DescribeContext,
   group: FusedGroup,
-): { description: KernelDescription; buffers: BufferName[] } | undefined {
+): { descriptions: KernelDescription[]; buffers: BufferName[] } | undefined {
   const { bound } = context;
   const clusters = group.clusters.filter(({ members }) => elementCount(bound.domainOf(members[0])) > 0);
   if (clusters.length === 0) return undefined;
@@ -287,8 +304,11 @@ export function describeKernel(
     .map((id) => bound.nodes[id] as OpNode)
     .map(({ op, origin }) => origin ?? op);
   const name = [...new Set(ops)].filter((op) => op !== "reshape").join("+");
+  const whole: KernelDescription = { name, writable: table.writable, operands: table.operands, ...specifics };
+  // A cpu kernel has phases of its own.
+  const isTwoDispatches = whole.kind === "attention" && whole.splits > 1 && !context.stagesInputs;
   return {
-    description: { name, writable: table.writable, operands: table.operands, ...specifics },
+    descriptions: isTwoDispatches ? [whole, { ...whole, name: "attention merge", merges: true }] : [whole],
     buffers: table.buffers,
   };
 }

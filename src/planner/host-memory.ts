@@ -29,6 +29,6 @@ export function hostBytes({ slots, variants, device }: Program): number {
       [...manifest.inputs, ...manifest.outputs].reduce((sum, { bytes }) => sum + bytes, 0),
     ),
   );
-  // Packed rows are held as the file has them or as they were quantized, and for the cpu, interleaved too.
-  return read + converted * (device.backend === "cpu" ? 2 : 1) + inDriver + step;
+  // One chunk is read while another is written. Packed rows are also held as the file has them, or as they were quantized.
+  return 2 * read + converted + inDriver + step;
 }

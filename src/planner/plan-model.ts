@@ -1,6 +1,6 @@
 import type { HirModule, Weight } from "../graph/blocks.js";
 import { affineFormat, type Format, isPacked, MX_FP4, type PackedFormat } from "../graph/format.js";
-import { invariant } from "../host/errors.js";
+import { CHOICE_FIELDS } from "../graph/ops/sequence.js";
 import type { DeviceProfile } from "../host/profile.js";
 import type { PlanData } from "../plan/schema.js";
 import { CompilePipeline } from "./pipeline.js";
@@ -51,10 +51,21 @@ export function boundsOf(plan: PlanData, model: HirModule): Bounds {
   return { contextTokens, maxRows: Math.min(plan.limits.prefill_chunk_tokens, contextTokens, scoredRows) };
 }
 
+/** Gives each decode step that may be in flight a readback buffer, since one that is mapped cannot be copied to. */
+function withLanes(program: Program, count: number, batch: number): Program {
+  if (count === 1) return program;
+  const bytes = 4 * CHOICE_FIELDS.length * batch;
+  const lanes = Array.from({ length: count }, (_, lane) => ({ region: `readback.lane${lane}`, offset: 0, bytes }));
+  return {
+    ...program,
+    regions: [...program.regions, ...lanes.map(({ region: id }) => ({ id, kind: "readback" as const, bytes }))],
+    variants: program.variants.map((variant) => (variant.phase === "decode" ? { ...variant, lanes } : variant)),
+  };
+}
+
 /** The Program of a language model: one template, specialized for prefill chunks and for decode. */
 export function planModel(plan: PlanData, model: HirModule, device: DeviceProfile): Program {
   const { batch, kv_dtype } = plan.limits;
-  invariant(kv_dtype !== "q8", "kv_dtype q8 passed validation");
   const { contextTokens, maxRows: chunk } = boundsOf(plan, model);
   const pipeline = pipelineFor(plan, device);
   const template = pipeline.compileHir(model, {
@@ -68,8 +79,11 @@ export function planModel(plan: PlanData, model: HirModule, device: DeviceProfil
   const runtime = ["rows", "outputs"];
   if (model.scoring)
     return pipeline.specializeLir(template, { phase: "prefill", dims: { rows: chunk, outputs: chunk }, runtime });
-  return linkPrograms([
+  const program = linkPrograms([
     pipeline.specializeLir(template, { phase: "prefill", dims: { rows: chunk, outputs: batch }, runtime }),
     pipeline.specializeLir(template, { phase: "decode", dims: { rows: batch, outputs: batch }, runtime }),
   ]);
+  const { needsReadback, geometries } = pipeline.target;
+  // A step in flight reads back its token alone, and no activations.
+  return needsReadback && !plan.inspect?.length ? withLanes(program, geometries.steps_in_flight ?? 1, batch) : program;
 }

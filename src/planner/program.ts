@@ -82,6 +82,8 @@ export interface Variant {
   readonly segments: readonly Segment[];
   readonly manifest: BindingManifest;
   readonly lifetimes: readonly Lifetime[];
+  /** If several runs may be in flight: for each, a readback buffer of its own for the chosen tokens. */
+  readonly lanes?: readonly Range[];
 }
 
 /** LIR: everything that will run and every buffer that it needs, as plain JSON. */

@@ -2,10 +2,11 @@ import { elementCount } from "../graph/dim.js";
 import { dtypeOf, matrixOf, storedBytes } from "../graph/format.js";
 import type { TensorType } from "../graph/ops/op.js";
 import { type Kernel, type KernelDescription, kernelKey, MAX_RUNTIME_DIMS } from "../kernels/kernel.js";
+import { describerOf } from "./alike.js";
 import { RegionAllocator } from "./allocator.js";
 import { type Binding, BoundGraph } from "./binding.js";
 import { Dataflow } from "./dataflow.js";
-import { type BufferName, describeKernel } from "./describe.js";
+import type { BufferName } from "./describe.js";
 import type { BindingManifest, Lifetime, ManifestEntry, Program, Range, Region, Segment, Step } from "./program.js";
 import { BINDING_ALIGNMENT, type Target } from "./target.js";
 import type { LirTemplate } from "./template.js";
@@ -56,7 +57,13 @@ export function specialize(
   const { phase = "prefill" } = binding;
   const flow = new Dataflow(graph);
   const bound = new BoundGraph(graph, binding);
-  const context = { flow, bound, homes, geometry: target.geometries[phase], stagesInputs: target.stagesInputs };
+  const describe = describerOf({
+    flow,
+    bound,
+    homes,
+    geometry: target.geometries[phase],
+    stagesInputs: target.stagesInputs,
+  });
   const arena = new RegionAllocator("arena", target.regionBytes, Math.max(options.arenaAlignment, 16));
   const inputSpace = new RegionAllocator("input", target.regionBytes, BINDING_ALIGNMENT);
   const readbackSpace = new RegionAllocator("readback", target.regionBytes, BINDING_ALIGNMENT);
@@ -74,12 +81,16 @@ export function specialize(
     return [entry(node.leaf.name, id)];
   });
 
+  const keys = new Map<KernelDescription, string>();
   const kernels = new Map<string, Kernel>();
   const keyOf = (description: KernelDescription): string => {
-    const text = JSON.stringify(description);
-    const kernel = kernels.get(text) ?? { key: kernelKey(text), ...JSON.parse(text) };
-    kernels.set(text, kernel);
-    return kernel.key;
+    if (!keys.has(description)) {
+      const text = JSON.stringify(description);
+      const key = kernelKey(text);
+      keys.set(description, key);
+      kernels.set(key, { key, ...JSON.parse(text) });
+    }
+    return keys.get(description) as string;
   };
   const steps: Step[] = [];
   const lifetimes = new Map<Range, Lifetime>();
@@ -109,7 +120,7 @@ export function specialize(
       if (flow.storageOf(root) === root)
         ranges.set(root, acquire(label(`${bound.nodes[root].op} (node ${root})`), bytesOf(bound.nodes[root])));
     }
-    const described = describeKernel(context, group);
+    const described = describe(group);
     const temporary: Range[] = [];
     const resolve = (name: BufferName, _: number, all: readonly BufferName[]): Step["buffers"][number] => {
       if (!("scratchBytes" in name)) return "slot" in name ? name : (ranges.get(name.node) as Range);
@@ -122,7 +133,8 @@ export function specialize(
     };
     if (described) {
       const buffers = described.buffers.map(resolve);
-      steps.push({ kernel: keyOf(described.description), ...(node.block ? { block: node.block } : {}), buffers });
+      for (const description of described.descriptions)
+        steps.push({ kernel: keyOf(description), ...(node.block ? { block: node.block } : {}), buffers });
     }
     for (const range of temporary) release(range);
     for (const id of releases[index]) release(ranges.get(id) as Range);

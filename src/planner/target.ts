@@ -20,17 +20,18 @@ export interface Target extends DeviceSpec {
  */
 export const HARDWARE_GEOMETRIES: Geometries = {
   decode: {
-    linear: { style: "direct", workgroup: 64, threads_per_row: 32, rows_per_thread: 4, columns: 1 },
-    attention: { style: "tiled", threads_per_query: 128, shared_heads: 1 },
+    linear: { style: "direct", workgroup: 64, threads_per_row: 32, rows_per_thread: 4, columns: 1, subgroups: true },
+    attention: { style: "tiled", threads_per_query: 64, shared_heads: 4, key_splits: 16 },
     reduce_threads: 256,
     sample_threads: 256,
   },
   prefill: {
-    linear: { style: "tiled", threads_x: 16, threads_y: 16 },
+    linear: { style: "tiled", threads_x: 16, threads_y: 16, packed_dots: true, half_tiles: true },
     attention: { style: "tiled", threads_per_query: 64, shared_heads: 4 },
     reduce_threads: 64,
     sample_threads: 256,
   },
+  steps_in_flight: 2,
 };
 
 /** On a software adapter a thread is a SIMD lane and a barrier is a context switch, so each thread works alone. */
@@ -49,11 +50,11 @@ export const SOFTWARE_GEOMETRIES: Geometries = {
   },
 };
 
-/** The cpu backend reads two numbers of these: the activation rows of a tile, and the heads that share a key. */
+/** The cpu backend reads three numbers of these: the activation rows of a tile, the heads that share a key, and the splits. */
 export const CPU_GEOMETRIES: Geometries = {
   decode: {
     linear: { style: "direct", workgroup: 1, threads_per_row: 1, rows_per_thread: 4, columns: 1 },
-    attention: { style: "registers", threads_per_query: 1, shared_heads: 4 },
+    attention: { style: "registers", threads_per_query: 1, shared_heads: 4, key_splits: 8 },
     reduce_threads: 1,
     sample_threads: 1,
   },
@@ -65,9 +66,13 @@ export const CPU_GEOMETRIES: Geometries = {
   },
 };
 
-function defaultGeometries({ backend, device }: DeviceSpec): Geometries {
+function defaultGeometries({ backend, device, description = "" }: DeviceProfile): Geometries {
   if (backend !== "webgpu") return CPU_GEOMETRIES;
-  return device.startsWith("gpu:") ? HARDWARE_GEOMETRIES : SOFTWARE_GEOMETRIES;
+  if (!device.startsWith("gpu:")) return SOFTWARE_GEOMETRIES;
+  // Apple's GPUs have no instruction for packed dots, and emulate them.
+  const { prefill } = HARDWARE_GEOMETRIES;
+  const linear = { ...prefill.linear, packed_dots: !/apple/i.test(description) };
+  return { ...HARDWARE_GEOMETRIES, prefill: { ...prefill, linear } };
 }
 
 /** Kernels index with i32, and a region of this size holds 2^31 four-bit weights. */

@@ -16,7 +16,6 @@ function settingsOf(plan: PlanData): Support[] {
       (key): Support => [[key], plan[key], absent],
     ),
     [["limits", "batch"], limits.batch, [1]],
-    [["limits", "kv_dtype"], limits.kv_dtype, ["f16", "f32"]],
     [["limits", "dims"], limits.dims, absent],
     [["compile", "kernel_dispatch"], compile.kernel_dispatch, ["prefer_native"]],
     [["compile", "cache_capacity"], compile.cache_capacity, [8]],

@@ -1,6 +1,7 @@
 import { describe, expect, it } from "vitest";
 import { GraphBuilder } from "../../src/graph/builder.js";
 import { floatToHalf, halfToFloat } from "../../src/graph/half.js";
+import { byteEntryOf } from "../../src/graph/ops/sequence.js";
 import { BACKEND_ENGINES, compileGraph, ENGINES, REFERENCE_ENGINE, runGraph, withProgram } from "../support/devices.js";
 import { relativeError, seededRandom } from "../support/numbers.js";
 
@@ -9,17 +10,22 @@ const SHAPES = [
   { heads: 2, kvHeads: 2, size: 7, format: "f16", length: 21 },
   { heads: 4, kvHeads: 1, size: 10, format: "f32", length: 70, window: 9 },
   { heads: 1, kvHeads: 1, size: 136, format: "f16", length: 37 },
+  { heads: 4, kvHeads: 2, size: 44, format: "i32", length: 50, window: 40, exact: true },
+  // In a cache this long, keys are split.
+  { heads: 3, kvHeads: 1, size: 12, format: "f16", length: 300, capacity: 600 },
 ];
 const CHUNK = 32;
 
-function attentionGraph({ heads, kvHeads, size, format, length, window }) {
+function attentionGraph({ heads, kvHeads, size, format, length, window, capacity = length }) {
   const graph = new GraphBuilder();
   const [slots, positions] = [graph.input("slots", ["rows"], "i32"), graph.input("positions", ["rows"], "i32")];
-  const shape = [2, window ? window + CHUNK : length, kvHeads, format === "f16" ? size + (size % 2) : size];
+  const width = { f32: size, f16: size + (size % 2), i32: byteEntryOf(size).words }[format];
+  const shape = [2, window ? window + CHUNK : capacity, kvHeads, width];
+  const stored = (heads) => (format === "i32" ? graph.apply("pack_bytes", [heads]) : heads);
   const cached = (name) =>
     graph.apply("cache_write", [
       graph.leaf({ kind: "state", name: `${name}s` }, shape, format),
-      graph.input(name, ["rows", kvHeads, size]),
+      stored(graph.input(name, ["rows", kvHeads, size])),
       slots,
       positions,
     ]);
@@ -35,8 +41,11 @@ function attentionGraph({ heads, kvHeads, size, format, length, window }) {
 function attend(engine, shape, seed, chunk) {
   const random = seededRandom(seed);
   const rows = 2 * shape.length;
-  // Values that f16 holds exactly, since drivers round to it differently.
-  const draw = (width) => random.floats(rows * width).map((value) => halfToFloat(floatToHalf(value)));
+  // Values that the cache holds exactly, since drivers round differently.
+  const draw = (width) =>
+    shape.exact
+      ? random.levels((rows * width) / shape.size, shape.size)
+      : random.floats(rows * width).map((value) => halfToFloat(floatToHalf(value)));
   const all = {
     slots: Int32Array.from({ length: rows }, (_, row) => row % 2),
     positions: Int32Array.from({ length: rows }, (_, row) => row >> 1),
@@ -77,7 +86,9 @@ describe.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))("attention o
 
   it.each([...SHAPES, drawn])("equals the reference for %j, and does not depend on the chunks", async (shape) => {
     const actual = await attend(engine, shape, engine.seed, CHUNK);
-    expect(relativeError(actual, await attend(REFERENCE_ENGINE, shape, engine.seed, CHUNK))).toBeLessThan(2e-5);
+    expect(
+      relativeError(actual, await attend(REFERENCE_ENGINE, { ...shape, format: "f32" }, engine.seed, CHUNK)),
+    ).toBeLessThan(2e-5);
     expect(await attend(engine, shape, engine.seed, 13)).toEqual(actual);
   });
 });

@@ -1,7 +1,17 @@
 import { describe, expect, it } from "vitest";
 import { GraphBuilder } from "../../src/graph/builder.js";
 import { formatName } from "../../src/graph/format.js";
-import { BACKEND_ENGINES, compileGraph, ENGINES, REFERENCE_ENGINE, runGraph, withProgram } from "../support/devices.js";
+import { PACKED_DOTS } from "../../src/host/profile.js";
+import { generateWgsl } from "../../src/kernels/wgsl/index.js";
+import {
+  BACKEND_ENGINES,
+  compileGraph,
+  ENGINES,
+  PATH_ENGINES,
+  REFERENCE_ENGINE,
+  runGraph,
+  withProgram,
+} from "../support/devices.js";
 import { relativeError, seededRandom } from "../support/numbers.js";
 import { FORMATS, randomDepth, randomWeight } from "../support/weights.js";
 
@@ -120,6 +130,36 @@ describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine,
     });
   },
 );
+
+describe.each(PATH_ENGINES.map((engine, seed) => ({ ...engine, seed })))("linear on $name", (engine) => {
+  const marks = { subgroups: "subgroupShuffleXor", "shader-f16": "vec4<f16>", [PACKED_DOTS]: "dot4I8Packed" };
+  const formats =
+    engine.feature === PACKED_DOTS
+      ? FORMATS.slice(3).filter((_, index) => index % 2 === engine.seed % 2)
+      : ["f16", FORMATS[8]];
+
+  it.each(formats.map((format) => [formatName(format), format]))(
+    "multiplies by %s weights in two sections",
+    async (_, format) => {
+      const random = seededRandom(engine.seed);
+      const [rows, width, depth] = [engine.phase === "decode" ? 2 : 70, 77, 1728];
+      const [a, b] = [0, 1].map(() => randomWeight(random, format, width, depth));
+      const x = random.levels(rows, depth);
+      const graph = new GraphBuilder();
+      const input = graph.input("x", [rows, depth]);
+      for (const name of ["a", "b"])
+        graph.output(name, graph.apply("linear", [input, graph.param(name, [width, depth], format)]));
+      expect(generateWgsl(compileGraph(engine, graph).kernels[0], engine.profile.features).source).toContain(
+        marks[engine.feature],
+      );
+      const results = await runGraph(engine, graph, { inputs: { x }, params: { a, b } });
+      // A packed weight is rounded to f16's 11 bits there.
+      const tolerance = engine.feature === "shader-f16" && format !== "f16" ? 2 ** -10 : TOLERANCE;
+      for (const [name, { values }] of Object.entries({ a, b }))
+        expect(relativeError(results[name].data, product(x, values, depth))).toBeLessThan(tolerance);
+    },
+  );
+});
 
 describe.each(BACKEND_ENGINES)("weights on $name", (engine) => {
   it.each(named)("decodes single rows of $name, also when the table is split", async ({ format, index }) => {

@@ -5,7 +5,16 @@ import fixture from "../fixtures/ops.json";
 import { BACKEND_ENGINES, runGraph } from "../support/devices.js";
 
 it("has values from PyTorch for every op, apart from those with tests of their own", () => {
-  const own = ["cache_write", "sample", "route", "routed_linear", "mix_routes", "silu_convolution", "gated_delta"];
+  const own = [
+    "cache_write",
+    "pack_bytes",
+    "sample",
+    "route",
+    "routed_linear",
+    "mix_routes",
+    "silu_convolution",
+    "gated_delta",
+  ];
   const covered = new Set([...fixture.cases.map(({ op }) => op), ...own]);
   expect(Object.keys(OPS).filter((op) => !covered.has(op))).toEqual([]);
 });

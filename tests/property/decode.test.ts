@@ -1,6 +1,7 @@
 import fc from "fast-check";
 import { describe, expect, it, vi } from "vitest";
 import { Sequence } from "../../src/engine/generation/sequence.js";
+import { GREEDY } from "../../src/engine/generation/settings.js";
 import { readModel } from "../../src/models/model.js";
 import { nodeHost } from "../../src/node/host.js";
 import { CompilePipeline } from "../../src/planner/pipeline.js";
@@ -12,7 +13,6 @@ import { EXPECTED, modelPath } from "../support/models.js";
 import { relativeError } from "../support/numbers.js";
 
 const CHUNK = 8;
-const SAMPLING = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, seed: 0 };
 
 /** Two sequences in one Program, compiled with whatever the test wants changed, and a third in the first one's slot. */
 async function withSequences({ profile }, name, { window, ring = window, options, target }, use) {
@@ -40,8 +40,11 @@ async function feed(sequence, tokens, { chunk = CHUNK, decodeFrom = tokens.lengt
   let choice;
   sequence.truncateFor(tokens, "none");
   for (let start = 0; start < decodeFrom; start += chunk)
-    choice = await sequence.step("prefill", tokens.slice(start, Math.min(start + chunk, decodeFrom)), SAMPLING, true);
-  for (const token of tokens.slice(decodeFrom)) choice = await sequence.step("decode", [token], SAMPLING, true);
+    choice = await sequence.step("prefill", tokens.slice(start, Math.min(start + chunk, decodeFrom)), GREEDY, {
+      logits: true,
+    });
+  for (const token of tokens.slice(decodeFrom))
+    choice = await sequence.step("decode", [token], GREEDY, { logits: true });
   return choice.logits;
 }
 
@@ -96,7 +99,7 @@ describe.each(BACKEND_ENGINES)("on $name", (engine) => {
       const snapshot = await executor.snapshotState();
       await feed(intruder, prompt.toReversed());
       const again = async () =>
-        (await sequence.step("prefill", prompt.slice(sequence.truncateFor(prompt)), SAMPLING, true)).logits;
+        (await sequence.step("prefill", prompt.slice(sequence.truncateFor(prompt)), GREEDY, { logits: true })).logits;
       expect(await again()).not.toEqual(expected);
       executor.restoreState(snapshot);
       expect(await again()).toEqual(expected);

@@ -2,6 +2,7 @@ import { afterAll } from "vitest";
 import { Device } from "../../src/engine/device.js";
 import { Executor } from "../../src/engine/executor.js";
 import { WeightStore } from "../../src/engine/weight-store.js";
+import { PACKED_DOTS } from "../../src/host/profile.js";
 import { nodeHost } from "../../src/node/host.js";
 import { CompilePipeline } from "../../src/planner/pipeline.js";
 import { HARDWARE_GEOMETRIES, SOFTWARE_GEOMETRIES, targetOf } from "../../src/planner/target.js";
@@ -31,14 +32,14 @@ export const HARDWARE_PROFILE = {
 /** Not any device's default: several columns to a team, and sizes that divide nothing. */
 const UNUSUAL_GEOMETRIES = {
   decode: {
-    linear: { style: "direct", workgroup: 32, threads_per_row: 4, rows_per_thread: 3, columns: 3 },
-    attention: { style: "tiled", threads_per_query: 8, shared_heads: 3 },
+    linear: { style: "direct", workgroup: 32, threads_per_row: 4, rows_per_thread: 3, columns: 3, subgroups: true },
+    attention: { style: "tiled", threads_per_query: 8, shared_heads: 3, key_splits: 3 },
     reduce_threads: 2,
     sample_threads: 1,
   },
   prefill: {
-    linear: { style: "tiled", threads_x: 5, threads_y: 3 },
-    attention: { style: "registers", threads_per_query: 32, shared_heads: 2 },
+    linear: { style: "tiled", threads_x: 5, threads_y: 3, packed_dots: true },
+    attention: { style: "registers", threads_per_query: 32, shared_heads: 2, key_splits: 5 },
     reduce_threads: 32,
     sample_threads: 8,
   },
@@ -55,6 +56,24 @@ const WEBGPU_ENGINES = Object.entries({
     phase,
   })),
 );
+
+export const ADAPTER_FEATURES = process.env.PLANRUN_TEST_FEATURES.split(",");
+
+/** The optional paths that this adapter has. A software adapter's subgroups are narrower than one team, and as wide as another. */
+export const PATH_ENGINES = [
+  ["subgroups", "decode", HARDWARE_GEOMETRIES],
+  ["subgroups", "decode", UNUSUAL_GEOMETRIES],
+  [PACKED_DOTS, "prefill", HARDWARE_GEOMETRIES],
+  [PACKED_DOTS, "prefill", UNUSUAL_GEOMETRIES],
+  ["shader-f16", "prefill", HARDWARE_GEOMETRIES],
+]
+  .filter(([feature]) => ADAPTER_FEATURES.includes(feature))
+  .map(([feature, phase, geometries]) => ({
+    name: `webgpu, ${geometries === HARDWARE_GEOMETRIES ? "hardware" : "unusual"} ${feature}`,
+    profile: profileOf(WEBGPU, { geometries, features: [feature] }),
+    phase,
+    feature,
+  }));
 
 nodeHost.cpu.enableRelaxedSimd();
 

@@ -57,7 +57,7 @@ function runnableKeys(device) {
       {
         context_tokens: integer(2, 180),
         prefill_chunk_tokens: oneof(integer(1, 9), integer(10, 300)),
-        kv_dtype: constantFrom("f32", "f16"),
+        kv_dtype: constantFrom("f32", "f16", "q8"),
         device_memory_bytes: bytes(100_000, 900_000),
         host_memory_bytes: bytes(50_000, 900_000),
         threads: integer(1, 3),

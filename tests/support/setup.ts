@@ -20,4 +20,5 @@ export default function setup() {
     throw new Error("there is no WebGPU adapter, and CI never skips the tests that need one");
   if (adapter) console.log(`WebGPU tests run on ${adapter.device}: ${adapter.description}`);
   process.env.PLANRUN_TEST_ADAPTER = adapter?.device ?? "";
+  process.env.PLANRUN_TEST_FEATURES = adapter?.features.join() ?? "";
 }

@@ -14,6 +14,13 @@ export interface Read<Buffer> {
   readonly target: Uint8Array;
 }
 
+export interface SubmitOptions<Buffer> {
+  /** Made after the earlier writes, and before the steps. Only a target that keeps steps in flight is asked for it. */
+  readonly copy?: { readonly source: BufferRange<Buffer>; readonly target: BufferRange<Buffer> };
+  /** Filled with the milliseconds that each step took. */
+  readonly times?: Float64Array;
+}
+
 /**
  * One opened device. A backend decides nothing: sizes, addresses, order and geometry all come from the Program. The
  * type parameters are its own handles, which the engine only passes back.
@@ -24,12 +31,19 @@ export interface Backend<Buffer = unknown, Compiled = unknown, Bound = unknown> 
   destroyBuffer(buffer: Buffer): void;
   /** Takes effect before the next submission, and is done with `bytes` when it returns. Offset and length are multiples of 4. */
   write(buffer: Buffer, offset: number, bytes: Uint8Array): void;
+  /** For a backend whose memory is the host's: some of it, to write in place. Good until the next allocation. */
+  view?(buffer: Buffer, offset: number, bytes: number): Uint8Array;
   compile(kernel: Kernel): Promise<Compiled>;
   /** For a backend that holds on to code itself: no step of this kernel will run again. */
   release?(kernel: Kernel): void;
   /** Fixes a kernel's buffers, once for all runs. `dims` is the region of the run-time dims. */
   bind(kernel: Compiled, buffers: readonly BufferRange<Buffer>[], dims: Buffer): Bound;
   /** Runs steps in order, and resolves when they and all earlier writes are done. Any fault of the device rejects. */
-  submit(steps: readonly Bound[], dims: Int32Array, reads: readonly Read<Buffer>[]): Promise<void>;
+  submit(
+    steps: readonly Bound[],
+    dims: Int32Array,
+    reads: readonly Read<Buffer>[],
+    options: SubmitOptions<Buffer>,
+  ): Promise<void>;
   dispose(): Promise<void>;
 }

@@ -30,14 +30,16 @@ export function openReference(host: Host): Backend<Uint8Array, Kernel, BoundKern
     write: (buffer, offset, bytes) => buffer.set(bytes, offset),
     compile: async (kernel) => kernel,
     bind: (kernel, buffers) => ({ kernel, bindings: buffers.map(view) }),
-    async submit(steps, dims, reads) {
+    async submit(steps, dims, reads, { times }) {
       let turnEnd = 0;
-      for (const { kernel, bindings } of steps) {
+      for (const [index, { kernel, bindings }] of steps.entries()) {
         if (performance.now() > turnEnd) {
           await host.yieldToEventLoop();
           turnEnd = performance.now() + TURN;
         }
+        const started = performance.now();
         evaluateKernel(kernel, bindings, rowCount(kernel.rows, dims));
+        if (times) times[index] = performance.now() - started;
       }
       for (const { source, target } of reads) target.set(view(source));
     },

@@ -32,13 +32,15 @@ class Meter {
   tokens = 0;
   milliseconds = 0;
   dispatches = 0;
+  steps = 0;
 
-  async measure<T>({ device }: Seat, tokens: number, work: () => Promise<T>): Promise<T> {
-    const [started, before] = [performance.now(), device.counters.dispatches];
+  async measure<T>({ device, sequence }: Seat, tokens: number, work: () => Promise<T>): Promise<T> {
+    const [started, dispatches, steps] = [performance.now(), device.counters.dispatches, sequence.steps];
     const result = await work();
     this.tokens += tokens;
     this.milliseconds += performance.now() - started;
-    this.dispatches += device.counters.dispatches - before;
+    this.dispatches += device.counters.dispatches - dispatches;
+    this.steps += sequence.steps - steps;
     return result;
   }
 
@@ -79,17 +81,20 @@ class Decoder {
         this.tokens.push(choice.token);
         return choice;
       } catch (error) {
+        await seat.sequence.settle();
         this.#job.checkpoint();
         await this.#placement.recover(error, this.tokens.length);
       }
     }
   }
 
-  async #decodeOne(seat: Seat): Promise<Choice> {
-    this.#job.checkpoint();
-    return (await this.decode.measure(seat, 1, () =>
-      seat.sequence.step("decode", this.tokens.slice(-1), this.#job.settings),
-    )) as Choice;
+  #decodeOne(seat: Seat): Promise<Choice> {
+    const { checkpoint, settings, room } = this.#job;
+    const { length } = this.tokens;
+    checkpoint();
+    return this.decode.measure(seat, 1, () =>
+      seat.sequence.decode(this.tokens[length - 1], settings, room - length - 1),
+    );
   }
 
   async #prefillAll(seat: Seat): Promise<Choice> {
@@ -103,7 +108,7 @@ class Decoder {
       const tokens = all.slice(start, start + chunk);
       const sampling = start + chunk >= all.length ? settings : undefined;
       const choice = await this.prefill.measure(seat, tokens.length, () =>
-        sequence.step("prefill", tokens, sampling, options.logits),
+        sequence.step("prefill", tokens, sampling, { logits: options.logits }),
       );
       if (choice) return choice;
     }
@@ -131,6 +136,7 @@ export async function generate(placement: Placement, job: Job, sink: ReplySink):
   }
 
   const { spec, device, sequence } = placement.seat;
+  await sequence.settle();
   const activations = sequence.activations();
   const { peakBytes, peakWeightBytes } = device.counters;
   const result: GenerationResult = {
@@ -147,7 +153,7 @@ export async function generate(placement: Placement, job: Job, sink: ReplySink):
       prefill_tokens_per_second: prefill.tokensPerSecond,
       decode_tokens_per_second: decode.tokensPerSecond,
       dispatches_per_token:
-        decode.tokens > 0 ? decode.dispatches / decode.tokens : stepsOf(sequence.variant("decode")).length,
+        decode.tokens > 0 ? decode.dispatches / decode.steps : stepsOf(sequence.variant("decode")).length,
       cached_prompt_tokens: decoder.cachedTokens,
       device_peak_bytes: peakBytes,
       device_weight_peak_bytes: peakWeightBytes,

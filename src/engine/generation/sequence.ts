@@ -4,7 +4,7 @@ import { invariant, PlanrunError } from "../../host/errors.js";
 import type { Phase } from "../../host/profile.js";
 import type { Variant } from "../../planner/program.js";
 import type { Retention } from "../../planner/retention.js";
-import type { Executor } from "../executor.js";
+import type { Executor, KernelListener, RunRequest } from "../executor.js";
 import type { Activation } from "./reply.js";
 import type { GenerateOptions, Sampling } from "./settings.js";
 
@@ -17,10 +17,19 @@ export interface Choice {
   readonly logits?: Float32Array;
 }
 
+export interface StepOptions {
+  readonly logits?: boolean;
+  readonly onKernel?: KernelListener;
+}
+
+type Results = Record<string, TensorValue>;
+
 const OWN_OUTPUTS = ["next_tokens", "logits", "log_probabilities"];
 
 /** One sequence's place in a Program's state: the tokens that it holds, and the steps that add to them. */
 export class Sequence {
+  /** How many it has started. */
+  steps = 0;
   readonly #executor: Executor;
   readonly #slot: number;
   readonly #retention: Retention;
@@ -33,6 +42,9 @@ export class Sequence {
   readonly #inspected = new Map<string, TensorValue[]>();
   /** The phase that each token went through. */
   readonly #phases: Phase[] = [];
+  /** Decode steps that have been started, whose tokens are not yet among those held. */
+  readonly #inFlight: Promise<Results>[] = [];
+  #lastChosen = 0;
 
   constructor(executor: Executor, slot: number, retention: Retention) {
     this.#retention = retention;
@@ -95,44 +107,49 @@ export class Sequence {
     phase: Phase,
     tokens: readonly number[],
     sampling?: Sampling,
-    withLogits = false,
+    options: StepOptions = {},
   ): Promise<Choice | undefined> {
-    const start = this.#tokens.length;
-    const last = tokens.length - 1;
-    await this.#reach(start + tokens.length);
-    const draw = sampling && {
-      ...sampling,
-      slot: this.#slot,
-      position: start + last,
-      topK: Math.min(sampling.topK, 2 ** 31 - 1),
-      seedLow: sampling.seed % 2 ** 32,
-      seedHigh: Math.floor(sampling.seed / 2 ** 32),
-    };
-    const { next_tokens, logits, ...activations } = await this.#executor.run(this.variant(phase), {
-      dims: { rows: tokens.length, outputs: draw ? 1 : 0 },
-      inputs: {
-        ...this.#rowInputs(tokens),
-        output_rows: Int32Array.from(draw ? [last] : []),
-        draws: Int32Array.from(draw ? DRAW_FIELDS.map((field) => draw[field]) : []),
-        settings: Float32Array.from(draw ? SETTING_FIELDS.map((field) => draw[field]) : []),
-      },
-      outputs: ["next_tokens", ...(withLogits ? ["logits"] : []), ...this.#inspected.keys()],
-    });
-    for (const [name, steps] of this.#inspected) steps.push(activations[name]);
+    await this.#reach(this.#tokens.length + tokens.length);
+    const outputs = ["next_tokens", ...(options.logits ? ["logits"] : []), ...this.#inspected.keys()];
+    const results = await this.#run(phase, tokens, sampling, { outputs, onKernel: options.onKernel });
+    for (const [name, steps] of this.#inspected) steps.push(results[name]);
     this.#append(phase, tokens);
-    if (!draw) return undefined;
-    const [token, checksum] = next_tokens.data;
-    if (token < 0) {
-      throw new PlanrunError("logits_invalid", `the logits at position ${draw.position} are NaN or infinite`, {
-        hint: "the checkpoint may be damaged",
-      });
+    return sampling && this.#choiceOf(results);
+  }
+
+  /**
+   * Appends the token that was last chosen, and chooses the next. If the Program has lanes, it starts up to `further`
+   * more steps, which take their tokens on the device, so that the device never waits. `settle` must follow the last.
+   */
+  async decode(token: number, sampling: Sampling, further: number): Promise<Choice> {
+    const { lanes = [] } = this.variant("decode");
+    const { longAfter } = this.#retention;
+    const length = this.#tokens.length + 1;
+    if (lanes.length === 0) return (await this.step("decode", [token], sampling)) as Choice;
+    await this.#reach(length);
+    const wanted = Math.min(lanes.length, 1 + further, length > longAfter ? lanes.length : 1 + longAfter - length);
+    while (this.#inFlight.length < wanted) {
+      const feed = this.#inFlight.length > 0 ? { output: "next_tokens", input: "tokens" } : undefined;
+      const lane = (length + this.#inFlight.length) % lanes.length;
+      const results = this.#run("decode", [token], sampling, { outputs: ["next_tokens"], lane, feed });
+      // Its failure is met when it is waited for.
+      results.catch(() => {});
+      this.#inFlight.push(results);
     }
-    return {
-      token,
-      checksum: checksum >>> 0,
-      best: new Float32Array(next_tokens.data.buffer)[CHOICE_FIELDS.indexOf("best")],
-      logits: logits?.data as Float32Array | undefined,
-    };
+    const results = await this.#inFlight[0];
+    this.#inFlight.shift();
+    this.#append("decode", [token]);
+    this.#lastChosen = results.next_tokens.data[0];
+    return this.#choiceOf(results);
+  }
+
+  /** Waits for the steps that were started in vain. The state holds their tokens, so the sequence does too. */
+  async settle(): Promise<void> {
+    for (const outcome of await Promise.allSettled(this.#inFlight.splice(0))) {
+      if (outcome.status === "rejected") return;
+      this.#append("decode", [this.#lastChosen]);
+      this.#lastChosen = outcome.value.next_tokens.data[0];
+    }
   }
 
   /** In a Program that scores: appends tokens, and gives the log of the probability that each has for its target. */
@@ -147,6 +164,54 @@ export class Sequence {
     });
     this.#append("prefill", tokens);
     return log_probabilities.data as Float32Array;
+  }
+
+  #run(
+    phase: Phase,
+    tokens: readonly number[],
+    sampling: Sampling | undefined,
+    request: Omit<RunRequest, "inputs">,
+  ): Promise<Results> {
+    const rows = this.#rowInputs(tokens);
+    const last = tokens.length - 1;
+    const draw = sampling && {
+      ...sampling,
+      slot: this.#slot,
+      position: rows.positions[last],
+      topK: Math.min(sampling.topK, 2 ** 31 - 1),
+      seedLow: sampling.seed % 2 ** 32,
+      seedHigh: Math.floor(sampling.seed / 2 ** 32),
+    };
+    this.steps++;
+    return this.#executor.run(this.variant(phase), {
+      ...request,
+      dims: { rows: tokens.length, outputs: draw ? 1 : 0 },
+      inputs: {
+        ...rows,
+        output_rows: Int32Array.from(draw ? [last] : []),
+        draws: Int32Array.from(draw ? DRAW_FIELDS.map((field) => draw[field]) : []),
+        settings: Float32Array.from(draw ? SETTING_FIELDS.map((field) => draw[field]) : []),
+      },
+    });
+  }
+
+  #choiceOf({ next_tokens, logits }: Results): Choice {
+    const [token, checksum] = next_tokens.data;
+    if (token < 0) {
+      throw new PlanrunError(
+        "logits_invalid",
+        `the logits at position ${this.#tokens.length - 1} are NaN or infinite`,
+        {
+          hint: "the checkpoint may be damaged",
+        },
+      );
+    }
+    return {
+      token,
+      checksum: checksum >>> 0,
+      best: new Float32Array(next_tokens.data.buffer)[CHOICE_FIELDS.indexOf("best")],
+      logits: logits?.data as Float32Array | undefined,
+    };
   }
 
   /** A sequence that outgrows LongRoPE's short frequencies is run again with the long ones, as transformers does. */
@@ -165,7 +230,7 @@ export class Sequence {
 
   /** Counts the rows as written from now, since a step that fails may have changed the state. */
   #rowInputs(tokens: readonly number[]): Record<string, Int32Array> {
-    const start = this.#tokens.length;
+    const start = this.#tokens.length + this.#inFlight.length;
     this.#written = Math.max(this.#written, start + tokens.length);
     return {
       tokens: Int32Array.from(tokens),

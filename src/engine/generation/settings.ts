@@ -108,3 +108,5 @@ export function resolveSettings(options: GenerateOptions, plan: GenerationSettin
     templateVariables: { ...plan.template_variables, ...call.template_variables },
   };
 }
+
+export const GREEDY: Sampling = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, seed: 0 };

@@ -4,6 +4,7 @@ import { withoutSecrets } from "../../host/text.js";
 import { digestsOf } from "../../models/lock.js";
 import { fileNamesOf, type Model } from "../../models/model.js";
 import type { ExecutionPlan } from "../../plan/execution-plan.js";
+import { targetOf } from "../../planner/target.js";
 import type { Job, Trace } from "../generation/generate.js";
 import type { Request } from "../generation/prompter.js";
 import type { GenerationResult } from "../generation/reply.js";
@@ -42,13 +43,14 @@ export async function createRecorder(host: Host, plan: ExecutionPlan, model: Mod
         : { prompt: typeof request.prompt === "string" ? request.prompt : undefined };
     const unsealed = {
       ...fixed,
-      devices: devices.map(({ profile: { backend, device, description, features, limits, geometries }, position }) => ({
-        backend,
-        device,
-        description,
-        features,
-        limits,
-        geometries,
+      devices: devices.map(({ profile, position }) => ({
+        backend: profile.backend,
+        device: profile.device,
+        description: profile.description,
+        features: profile.features,
+        limits: profile.limits,
+        // Even if they are the defaults, which another version may change.
+        geometries: targetOf(profile).geometries,
         position,
       })),
       fallbacks: result.fallbacks,

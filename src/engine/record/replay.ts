@@ -90,7 +90,7 @@ async function feed(
       isDecoded(start) ? "decode" : "prefill",
       tokens.slice(start, end),
       end === tokens.length ? sampling : undefined,
-      true,
+      { logits: true },
     );
     if (choice) return choice;
     start = end;
@@ -173,7 +173,7 @@ async function rerun(
         const before = record.tokens.slice(0, choices.length);
         const choice = (await (choices.length === first
           ? feed(sequence, [...record.prompt_tokens, ...before], index === 0 ? record.decoded_spans : [], sampling)
-          : sequence.step("decode", before.slice(-1), sampling, true))) as Choice;
+          : sequence.step("decode", before.slice(-1), sampling, { logits: true }))) as Choice;
         if (choice.token !== record.tokens[choices.length]) return [...choices, choice];
         choices.push({ ...choice, logits: undefined });
       }

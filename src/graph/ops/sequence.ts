@@ -99,25 +99,75 @@ const cache_write: Op<NoAttrs> = {
   },
 };
 
+/** The values of a head that share a peak in an 8-bit cache. */
+export const BYTE_GROUP = 32;
+
+/**
+ * The words of a head in an 8-bit cache: an i8 for each value, padded with zeros to a multiple of 8, and then from word
+ * `peaks`, the greatest magnitude in each group, as an f32. A value is its byte / 127 of that.
+ */
+export function byteEntryOf(size: number): { peaks: number; words: number } {
+  const peaks = 2 * Math.ceil(size / 8);
+  return { peaks, words: peaks + Math.ceil(size / BYTE_GROUP) };
+}
+
+/** Turns [rows, heads, size] into such entries. Each word finds its group's peak again, which spares a dispatch. */
+const pack_bytes: Op<NoAttrs> = {
+  infer(inputs) {
+    demandDtypes(inputs, "f32");
+    const [{ shape }] = inputs;
+    demand(shape.length === 3 && typeof shape[2] === "number", "it takes [rows, heads, size]");
+    return { dtype: "i32", shape: shape.with(2, byteEntryOf(shape[2]).words) };
+  },
+  access: () => ({ kind: "memory" }),
+  body({ scalars, indexing, at, inputShapes: [[, , size]], read }) {
+    const { peaks, words } = byteEntryOf(size);
+    const [head, word] = [indexing.quotient(at, words), indexing.remainder(at, words)];
+    const isCodes = scalars.compare("less", word, peaks);
+    const group = indexing.clamp(
+      scalars.select(isCodes, indexing.quotient(word, BYTE_GROUP / 4), scalars.sub(word, peaks)),
+      words - peaks,
+    );
+    const valueAt = (column: Scalar): Scalar =>
+      read(0, indexing.flatten([head, indexing.clamp(column, size)], [0, size]));
+    const peak = Array.from({ length: Math.min(size, BYTE_GROUP) }, (_, index) =>
+      scalars.apply("abs", valueAt(indexing.sum([[group, BYTE_GROUP]], index))),
+    ).reduce((a, b) => scalars.apply("max", a, b));
+    const inverse = scalars.div(127, scalars.apply("max", peak, 1e-30));
+    const codes = [3, 2, 1, 0].map((byte) => {
+      const column = indexing.sum([[word, 4]], byte);
+      const level = scalars.select(scalars.compare("less", column, size), scalars.mul(valueAt(column), inverse), 0);
+      return scalars.apply("mod", scalars.cast(scalars.add(level, 256.5), "i32"), 256);
+    });
+    const packed = codes.reduce((high, low) => scalars.add(scalars.mul(high, 256), low));
+    return scalars.select(isCodes, packed, scalars.emit({ op: "bits" }, "i32", [peak]));
+  },
+};
+
 export interface AttentionAttrs {
   readonly scale: number;
   /** A row sees this many positions, its own included. Absent: all up to its own. */
   readonly window?: number;
 }
 
-/** Causal attention of queries [rows, heads, size] over cached keys and values. Then come slots and positions. */
+/**
+ * Causal attention of queries [rows, heads, size] over cached keys and values, which are floats or what `pack_bytes`
+ * makes. Then come slots and positions.
+ */
 const attention: Op<AttentionAttrs> = {
   kernel: "attention",
   infer(inputs) {
-    demandDtypes(inputs, "f32", "f32", "f32", "i32", "i32");
     const [queries, keys, values, slots, positions] = inputs;
+    const isBytes = keys.dtype === "i32";
+    demandDtypes(inputs, "f32", isBytes ? "i32" : "f32", keys.dtype, "i32", "i32");
     const [rows, heads, size] = queries.shape;
     demand(
       queries.shape.length === 3 && keys.shape.length === 4 && sameShape(keys.shape, values.shape),
       "it takes queries and two like caches",
     );
     demand(
-      Number(heads) % Number(keys.shape[2]) === 0 && Number(size) <= Number(keys.shape[3]),
+      Number(heads) % Number(keys.shape[2]) === 0 &&
+        (isBytes ? byteEntryOf(Number(size)).words === keys.shape[3] : Number(size) <= Number(keys.shape[3])),
       "the caches' heads do not match the queries'",
     );
     demandPlaces(rows, slots, positions);
@@ -160,4 +210,4 @@ const sample: Op<NoAttrs> = {
   },
 };
 
-export const sequenceOps = { rope, cache_write, attention, sample };
+export const sequenceOps = { rope, cache_write, pack_bytes, attention, sample };

@@ -1,6 +1,6 @@
-import { elementReader } from "../../graph/codec.js";
+import { elementReader, view } from "../../graph/codec.js";
 import { storedBytes } from "../../graph/format.js";
-import { CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
+import { BYTE_GROUP, byteEntryOf, CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
 import { range } from "../code.js";
 import {
   type AttentionKernel,
@@ -10,7 +10,7 @@ import {
   matrixRows,
   type SampleKernel,
 } from "../kernel.js";
-import { chooseToken, type Draw, logitsChecksum } from "../sampling.js";
+import { chooseToken, type Draw, survey } from "../sampling.js";
 import { type Memory, writerOf } from "./memory.js";
 import { runConvolution, runDelta } from "./recurrent.js";
 import { routeField, runRoute } from "./route.js";
@@ -70,10 +70,20 @@ function runLinear(kernel: LinearKernel, rows: number, memory: Memory): void {
   }
 }
 
+/** Reads a value of the head whose entry begins at a flat index. */
+function cacheReader(memory: Memory, operand: number, size: number): (entry: number, column: number) => number {
+  if (memory.operands[operand].format !== "i32") return (entry, column) => memory.read[operand](entry + column);
+  const [codes, floats] = [view(Int8Array, memory.bytes[operand]), view(Float32Array, memory.bytes[operand])];
+  const { peaks } = byteEntryOf(size);
+  return (entry, column) => (codes[4 * entry + column] / 127) * floats[entry + peaks + Math.floor(column / BYTE_GROUP)];
+}
+
 function runAttention(kernel: AttentionKernel, rows: number, memory: Memory): void {
   const { heads, kvHeads, capacity, scale, window, ports } = kernel;
-  const [query, key, value, slots, positions] = ports.map((operand) => memory.read[operand]);
+  if (kernel.merges) return;
+  const [query, , , slots, positions] = ports.map((operand) => memory.read[operand]);
   const [size, storedSize] = ports.map((operand) => kernel.operands[operand].columns);
+  const [key, value] = [ports[1], ports[2]].map((operand) => cacheReader(memory, operand, size));
   const write = writerOf(memory, ports[5]);
   for (let row = 0; row < rows; row++) {
     const first = window === undefined ? 0 : Math.max(0, positions(row) + 1 - window);
@@ -85,19 +95,19 @@ function runAttention(kernel: AttentionKernel, rows: number, memory: Memory): vo
       });
       const scores = entries.map((entry) => {
         let sum = 0;
-        for (let d = 0; d < size; d++) sum += query(at + d) * key(entry + d);
+        for (let d = 0; d < size; d++) sum += query(at + d) * key(entry, d);
         return sum * scale;
       });
       const best = scores.reduce((a, b) => Math.max(a, b));
       const weights = scores.map((score) => Math.exp(score - best));
       const total = weights.reduce((a, b) => a + b);
       for (let d = 0; d < size; d++)
-        write(at + d, entries.reduce((sum, entry, index) => sum + weights[index] * value(entry + d), 0) / total);
+        write(at + d, entries.reduce((sum, entry, index) => sum + weights[index] * value(entry, d), 0) / total);
     }
   }
 }
 
-function runSample(kernel: SampleKernel, rows: number, memory: Memory): void {
+function runSample(kernel: SampleKernel, rows: number, memory: Memory, surveyed: boolean): void {
   const [logits, history, draws, settings, result, scratch] = kernel.ports;
   const vocabulary = kernel.operands[logits].columns;
   const floats = (operand: number, row: number): Float32Array =>
@@ -115,10 +125,11 @@ function runSample(kernel: SampleKernel, rows: number, memory: Memory): void {
       byteOffset + draw.slot * kernel.capacity * 4,
       Math.min(draw.position + 1, kernel.capacity),
     );
-    const { token, best } = chooseToken(floats(logits, row), seen, draw, floats(scratch, row));
+    const { checksum, likeliest } = survey(floats(logits, row), surveyed ? floats(scratch, row) : undefined);
+    const { token, best } = chooseToken(floats(logits, row), likeliest, seen, draw, floats(scratch, row));
     const choice = {
       token,
-      checksum: logitsChecksum(floats(logits, row)),
+      checksum,
       best: new Int32Array(Float32Array.of(best).buffer)[0],
     };
     for (const [index, field] of CHOICE_FIELDS.entries())
@@ -126,8 +137,13 @@ function runSample(kernel: SampleKernel, rows: number, memory: Memory): void {
   }
 }
 
-/** Runs a kernel in plain loops, with sums in double precision. It ignores geometry. */
-export function evaluateKernel(kernel: KernelDescription, bindings: readonly Uint8Array[], rows: number): void {
+/** Runs a kernel in plain loops, with sums in double precision. It ignores geometry. `surveyed` is for `survey`. */
+export function evaluateKernel(
+  kernel: KernelDescription,
+  bindings: readonly Uint8Array[],
+  rows: number,
+  surveyed = false,
+): void {
   const { operands } = kernel;
   const bytes = operands.map((operand) =>
     bindings[operand.binding].subarray(operand.offset, operand.offset + storedBytes(operand)),
@@ -138,8 +154,8 @@ export function evaluateKernel(kernel: KernelDescription, bindings: readonly Uin
   else if (kernel.kind === "route") runRoute(kernel, rows, memory);
   else if (kernel.kind === "convolution") runConvolution(kernel, rows, memory);
   else if (kernel.kind === "delta") runDelta(kernel, rows, memory);
-  else if (kernel.kind === "sample") runSample(kernel, rows, memory);
-  else {
+  else if (kernel.kind === "sample") runSample(kernel, rows, memory, surveyed);
+  else if (kernel.kind !== "probe") {
     const [item, store] = prepareBody(kernel.body, memory);
     const reduce = item.reducer(kernel.columns);
     const stores = kernel.kind === "reduce" && kernel.perRow ? 1 : kernel.columns;

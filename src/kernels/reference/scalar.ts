@@ -23,6 +23,7 @@ const FLOAT: Record<Primitive, Compute> = {
   select: (a, b, c) => (a ? b : c),
   to_f32: (a) => a,
   to_i32: (a) => Math.max(-(2 ** 31), Math.min(2 ** 31 - 1, a)),
+  bits: (a) => new Int32Array(Float32Array.of(a).buffer)[0],
 };
 
 const INTEGER: Record<Primitive, Compute> = {

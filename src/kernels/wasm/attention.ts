@@ -1,134 +1,383 @@
-import { type DenseFormat, elementBytes } from "../../graph/format.js";
 import { type Lines, range } from "../code.js";
-import { type AttentionKernel, sharedHeads } from "../kernel.js";
+import { type AttentionKernel, KEY_TILE, partialOf, sharedHeads } from "../kernel.js";
+import { type CacheReader, cacheReader } from "./cache.js";
 import { loadElement, readEight, storeLanes } from "./decode.js";
-import { add, get, hoistConstants, loop, max, min, mul, op, set, type WasmModule } from "./module.js";
-import { combineFour, combineLanes, exp, splatLane } from "./vector.js";
+import { add, call, get, hoistConstants, loop, max, min, mul, op, set, term, type WasmModule, when } from "./module.js";
+import { combineFour, combineLanes, exp, expInPlace, sumTree } from "./vector.js";
 
 /**
- * Causal attention with an online softmax, fused from scores to result. A unit is one row and the query heads that share
- * its reads of a KV head. Keys go four at a time from the first visible one, so a head's four scores are one vector.
- * The weighted values are summed in the result itself, which needs no other memory.
+ * Causal attention with an online softmax. A unit is one row, the query heads that share its reads of a KV head, and one
+ * split of its keys. It takes a tile of keys at a time, counted from the first visible one: scores them, turns the scores
+ * into weights, and mixes their values into its row of `partials`. A merge of the splits then gives the result.
  */
 const NO_SCORE = -1e30;
+/** A query takes all of the cache's factor but this much, so that it cannot overflow. */
+const HEADROOM = 2 ** 16;
+/** The vectors of weighted values that stay in registers while a tile passes. */
+const MIXED_VECTORS = 8;
+const CACHE_LINE = 64;
 
-export function writeAttention(module: WasmModule, kernel: AttentionKernel): void {
-  const { kvHeads, capacity, window, operands } = kernel;
-  const [queries, keys, values, slots, positions, result] = kernel.ports;
-  const size = operands[queries].columns;
-  const heads = range(sharedHeads(kernel, kernel.geometry.shared_heads));
-  const perRow = kernel.heads / heads.length;
-  const four = range(4);
-  const bytesOf = (operand: number): number => elementBytes(operands[operand].format as DenseFormat);
-  /** The address of value `at` in a row of an operand. */
-  const element = (operand: number, row: string): string =>
-    add(
-      module.address(operand, mul(row, operands[operand].columns * bytesOf(operand))),
-      mul(get("at"), bytesOf(operand)),
+class AttentionWriter {
+  readonly #module: WasmModule;
+  readonly #kernel: AttentionKernel;
+  readonly #keys: CacheReader;
+  readonly #values: CacheReader;
+  readonly #size: number;
+  readonly #heads: readonly number[];
+  readonly #layout: ReturnType<typeof partialOf>;
+
+  constructor(module: WasmModule, kernel: AttentionKernel) {
+    const [queries, keys, values] = kernel.ports;
+    this.#module = module;
+    this.#kernel = kernel;
+    this.#size = kernel.operands[queries].columns;
+    this.#keys = cacheReader(module, keys, this.#size);
+    this.#values = cacheReader(module, values, this.#size);
+    this.#heads = range(sharedHeads(kernel, kernel.geometry.shared_heads));
+    this.#layout = partialOf(this.#size);
+  }
+
+  write(): void {
+    const [module, heads, size] = [this.#module, this.#heads, this.#size];
+    const { splits, capacity, window, kvHeads, ports } = this.#kernel;
+    const perRow = this.#kernel.heads / heads.length;
+    const tile = ["own", "base", "position", "last"];
+    const passes = {
+      ...(splits > 1 && { touch: this.#touch() }),
+      score: this.#score(),
+      weigh: this.#weigh(),
+      mix: this.#mix(),
+    };
+    const merge = module.func("merge_head", ["query"], undefined, () => this.#merge());
+    const nanoseconds = (rows: number): number =>
+      (rows * this.#kernel.heads * size * Math.min(capacity, window ?? capacity)) / 16;
+    module.phase({ name: "attend", units: (rows) => rows * perRow * splits, nanoseconds }, [
+      set("split", op("i32.rem_u", get("unit"), splits)),
+      set("query", mul(op("i32.div_u", get("unit"), splits), heads.length)),
+      this.#locate(),
+      set("first", add(get("first"), mul(get("split"), KEY_TILE))),
+      when(op("i32.gt_s", get("first"), get("last")), "(return)"),
+      set("own", this.#partialAt(add(mul(get("query"), splits), get("split")))),
+      set(
+        "base",
+        add(
+          mul(loadElement(module, ports[3], get("row")), capacity * kvHeads),
+          op("i32.div_u", op("i32.rem_u", get("query"), this.#kernel.heads), this.#kernel.heads / kvHeads),
+        ),
+      ),
+      this.#start(),
+      loop(
+        "position",
+        get("first"),
+        add(get("last"), 1),
+        splits * KEY_TILE,
+        Object.entries(passes).map(([name, body]) =>
+          call(
+            module.func(name, tile, undefined, () => body),
+            ...tile.map(get),
+          ),
+        ),
+      ),
+      splits === 1 && heads.map((head) => call(merge, add(get("query"), head))),
+    ]);
+    if (splits === 1) return;
+    const units = (rows: number): number => rows * this.#kernel.heads;
+    module.phase(
+      { name: "merge", units, nanoseconds: (rows) => (units(rows) * size * splits) / 4 },
+      call(merge, get("unit")),
     );
-  const queryRow = (head: number): string => add(get("query"), head);
-  const eachChunk = (body: (count: number) => Lines): Lines => [
-    hoistConstants(loop("at", 0, size - (size % 8), 8, body(8))),
-    size % 8 !== 0 && body(size % 8),
-  ];
+  }
 
-  /** Replaces a chunk of a head's result. */
-  const update = (head: number, count: number, next: (old: string, half: number) => string): Lines => [
-    set("target", element(result, queryRow(head))),
-    range(Math.ceil(count / 4)).map((half) => [
-      set("vnext", next(module.access("v128.load", result, get("target"), 16 * half), half)),
-      storeLanes(module, result, get("target"), get("vnext"), count - 4 * half, 16 * half),
-    ]),
-  ];
+  /** From `query`: `row`, and the positions `first` and `last`. */
+  #locate(): Lines {
+    const { heads, window, ports } = this.#kernel;
+    return [
+      set("row", op("i32.div_u", get("query"), heads)),
+      set("last", loadElement(this.#module, ports[4], get("row"))),
+      set("first", window === undefined ? term(0) : max(add(get("last"), 1 - window), 0)),
+    ];
+  }
 
-  const locateKeys = four.map((key) => {
-    const position = min(add(get("position"), key), get("last"));
-    return set(
-      `entry${key}`,
-      add(get("base"), mul(window === undefined ? position : op("i32.rem_u", position, capacity), kvHeads)),
+  #partialAt(index: string): string {
+    return this.#module.address(this.#kernel.partials as number, mul(index, 4 * this.#layout.floats));
+  }
+
+  /** Loads or stores at a float of a head's row of `partials`. The address is within the row of the unit's first head. */
+  #access(
+    access: "v128.load" | "v128.store" | "v128.load32_splat",
+    address: string,
+    head: number,
+    float: number,
+    value?: string,
+  ): string {
+    const { partials, splits } = this.#kernel;
+    return this.#module.access(
+      access,
+      partials as number,
+      address,
+      4 * (head * splits * this.#layout.floats + float),
+      value,
     );
-  });
-  const scoreKeys = [
-    [0, 1],
-    [2, 3],
-  ].map((pair) => [
-    heads.map((head) => pair.map((key) => set(`vdot${head}_${key}`, module.bits(0)))),
-    eachChunk((count) => [
-      pair.map((key) => readEight(module, keys, element(keys, get(`entry${key}`)), `vk${key}_`, count)),
-      heads.map((head) => [
-        readEight(module, queries, element(queries, queryRow(head)), "vq", count),
-        pair.map((key) =>
+  }
+
+  #entryAt(operand: number, { entryBytes }: CacheReader, position: string): string {
+    const { window, capacity, kvHeads } = this.#kernel;
+    const place = window === undefined ? position : op("i32.rem_u", position, capacity);
+    return this.#module.address(operand, mul(add(get("base"), mul(place, kvHeads)), entryBytes));
+  }
+
+  /** Runs `body` with `at` on each eighth float. */
+  #eachChunk(body: (count: number) => Lines): Lines {
+    const rest = this.#size % 8;
+    return [loop("at", 0, this.#size - rest, 8, body(8)), rest !== 0 && body(rest)];
+  }
+
+  #start(): Lines {
+    const [module, layout, [queries]] = [this.#module, this.#layout, this.#kernel.ports];
+    const factor = module.float((this.#kernel.scale * this.#keys.factor) / HEADROOM);
+    const at = add(get("own"), mul(get("at"), 4));
+    return this.#heads.map((head) => [
+      this.#access("v128.store", get("own"), head, layout.best, module.float(NO_SCORE)),
+      this.#access("v128.store", get("own"), head, layout.total, module.bits(0)),
+      this.#eachChunk((count) => [
+        readEight(
+          module,
+          queries,
+          module.address(queries, mul(add(mul(add(get("query"), head), this.#size), get("at")), 4)),
+          "vq",
+          count,
+        ),
+        this.#keys
+          .scatter(get("vq0"), get("vq1"))
+          .map((vector, half) => [
+            this.#access("v128.store", at, head, layout.query + 4 * half, op("f32x4.mul", vector, factor)),
+            this.#access("v128.store", at, head, 4 * half, module.bits(0)),
+          ]),
+      ]),
+    ]);
+  }
+
+  /**
+   * WebAssembly has no prefetch. But loads with nothing between them wait on memory together, where those among the
+   * arithmetic wait in turn. Keys are split when queries are few, and that is when they are not in a cache already.
+   */
+  #touch(): Lines {
+    const [module, { ports }] = [this.#module, this.#kernel];
+    const seen = module.variable("vtouched");
+    return loop(
+      "key",
+      get("position"),
+      this.#tileEnd(),
+      1,
+      [ports[1], ports[2]].map((operand) => {
+        const lines = range(Math.ceil(this.#keys.entryBytes / CACHE_LINE)).map((line) =>
+          module.access("v128.load", operand, get("entry"), CACHE_LINE * line),
+        );
+        return [
+          set("entry", this.#entryAt(operand, this.#keys, get("key"))),
+          `(global.set ${seen} ${sumTree("v128.or", lines)})`,
+        ];
+      }),
+    );
+  }
+
+  /** Keys go four at a time, so that a head's four scores are one vector; and two at a time through the registers. */
+  #score(): Lines {
+    const [module, keys, heads, layout] = [this.#module, this.#keys, this.#heads, this.#layout];
+    const pairs = [
+      [0, 1],
+      [2, 3],
+    ].map((pair) => {
+      const chunk = (count: number): Lines => [
+        pair.map((key) => keys.read(`vk${key}_`, get(`entry${key}`), get("at"), count)),
+        range(2).map((half) =>
+          heads.map((head) => [
+            set("vq", this.#access("v128.load", get("query"), head, layout.query + 4 * half)),
+            pair.map((key) =>
+              set(
+                `vdot${head}_${key}`,
+                module.multiplyAdd(get("vq"), get(`vk${key}_${half}`), get(`vdot${head}_${key}`)),
+              ),
+            ),
+          ]),
+        ),
+        set("query", add(get("query"), 32)),
+      ];
+      return [
+        pair.map((key) => [
+          set(`entry${key}`, this.#entryAt(this.#kernel.ports[1], keys, min(add(get("four"), key), get("last")))),
+          heads.map((head) => set(`vdot${head}_${key}`, module.bits(0))),
+        ]),
+        set("query", get("own")),
+        loop("at", 0, (this.#size >> 3) * keys.chunkBytes, keys.chunkBytes, chunk(8)),
+        this.#size % 8 !== 0 && chunk(this.#size % 8),
+      ];
+    });
+    return hoistConstants([
+      set("target", get("own")),
+      loop("four", get("position"), this.#tileEnd(), 4, [
+        pairs,
+        set(
+          "vbeyond",
+          op("i32x4.gt_s", module.bits(0, 1, 2, 3), op("i32x4.splat", op("i32.sub", get("last"), get("four")))),
+        ),
+        heads.map((head) => [
+          combineFour(
+            "vscores",
+            "f32x4.add",
+            range(4).map((key) => get(`vdot${head}_${key}`)),
+          ),
+          set("vscores", op("f32x4.mul", get("vscores"), module.float(HEADROOM))),
+          this.#access(
+            "v128.store",
+            get("target"),
+            head,
+            layout.weights,
+            op("v128.bitselect", module.float(NO_SCORE), get("vscores"), get("vbeyond")),
+          ),
+        ]),
+        set("target", add(get("target"), 16)),
+      ]),
+    ]);
+  }
+
+  #tileEnd(): string {
+    return min(add(get("position"), KEY_TILE), add(get("last"), 1));
+  }
+
+  /** What has been mixed so far is scaled down only when a tile has a new best score, which soon becomes rare. */
+  #weigh(): Lines {
+    const [module, layout] = [this.#module, this.#layout];
+    const load = (float: number, address = get("at")): string => this.#access("v128.load", address, 0, float);
+    const store = (float: number, value: string, address = get("at")): string =>
+      this.#access("v128.store", address, 0, float, value);
+    const upTo = (bytes: string | number, body: Lines): Lines =>
+      loop("at", get("own"), add(get("own"), bytes), 16, body, "i32.lt_u");
+    return [
+      set("bytes", mul(op("i32.sub", this.#tileEnd(), get("position")), 4)),
+      loop("head", 0, this.#heads.length, 1, [
+        set("vold", load(layout.best, get("own"))),
+        set("vtotal", load(layout.total, get("own"))),
+        set("vbest", get("vold")),
+        upTo(get("bytes"), set("vbest", op("f32x4.pmax", get("vbest"), load(layout.weights)))),
+        combineLanes("vbest", "f32x4.pmax"),
+        when(op("v128.any_true", op("f32x4.gt", get("vbest"), get("vold"))), [
+          set("vkeep", exp(module, op("f32x4.sub", get("vold"), get("vbest")))),
+          set("vtotal", op("f32x4.mul", get("vtotal"), get("vkeep"))),
+          upTo(4 * layout.best, store(0, op("f32x4.mul", load(0), get("vkeep")))),
+          store(layout.best, get("vbest"), get("own")),
+        ]),
+        upTo(get("bytes"), [
+          set("vx", op("f32x4.sub", load(layout.weights), get("vbest"))),
+          expInPlace(module),
+          set("vtotal", op("f32x4.add", get("vtotal"), get("vx"))),
+          store(layout.weights, op("f32x4.mul", get("vx"), module.float(this.#values.factor))),
+        ]),
+        store(layout.total, get("vtotal"), get("own")),
+        set("own", add(get("own"), 4 * this.#kernel.splits * layout.floats)),
+      ]),
+    ];
+  }
+
+  #mix(): Lines {
+    const [module, values, heads, layout] = [this.#module, this.#values, this.#heads, this.#layout];
+    const { window, capacity, kvHeads, ports } = this.#kernel;
+    const all = layout.best / 8;
+    const chunks = range(
+      [4, 3, 2].find((count) => all % count === 0 && 2 * count * heads.length <= MIXED_VECTORS) ?? 1,
+    );
+    const sums = heads.flatMap((head) =>
+      range(2 * chunks.length).map((vector) => ({ head, vector, name: `vmixed${head}_${vector}` })),
+    );
+    const stride = kvHeads * values.entryBytes;
+    const next = add(get("entry"), stride);
+    return hoistConstants([
+      set("end", add(get("own"), mul(op("i32.sub", this.#tileEnd(), get("position")), 4))),
+      set("start", this.#entryAt(ports[2], values, get("position"))),
+      window !== undefined && set("ring", this.#entryAt(ports[2], values, term(0))),
+      set("target", get("own")),
+      loop("at", 0, all * values.chunkBytes, chunks.length * values.chunkBytes, [
+        sums.map(({ head, vector, name }) => set(name, this.#access("v128.load", get("target"), head, 4 * vector))),
+        set("entry", get("start")),
+        loop(
+          "weight",
+          get("own"),
+          get("end"),
+          4,
+          [
+            chunks.map((chunk) =>
+              values.read(`vv${chunk}_`, get("entry"), add(get("at"), chunk * values.chunkBytes), 8),
+            ),
+            heads.map((head) =>
+              set(`vweight${head}`, this.#access("v128.load32_splat", get("weight"), head, layout.weights)),
+            ),
+            sums.map(({ head, vector, name }) =>
+              set(name, module.multiplyAdd(get(`vv${vector >> 1}_${vector & 1}`), get(`vweight${head}`), get(name))),
+            ),
+            set(
+              "entry",
+              window === undefined
+                ? next
+                : op("select", get("ring"), next, op("i32.eq", next, add(get("ring"), capacity * stride))),
+            ),
+          ],
+          "i32.lt_u",
+        ),
+        sums.map(({ head, vector, name }) => this.#access("v128.store", get("target"), head, 4 * vector, get(name))),
+        set("target", add(get("target"), 32 * chunks.length)),
+      ]),
+    ]);
+  }
+
+  /** Of one head, over the splits that have keys. Each one's share takes the place of its best score. */
+  #merge(): Lines {
+    const [module, layout] = [this.#module, this.#layout];
+    const { splits, ports } = this.#kernel;
+    const load = (float: number, address = get("part")): string => this.#access("v128.load", address, 0, float);
+    const eachPart = (body: Lines): Lines => loop("part", get("own"), get("end"), 4 * layout.floats, body, "i32.lt_u");
+    const live = min(splits, add(op("i32.div_u", op("i32.sub", get("last"), get("first")), KEY_TILE), 1));
+    return [
+      this.#locate(),
+      set("own", this.#partialAt(mul(get("query"), splits))),
+      set("end", add(get("own"), mul(live, 4 * layout.floats))),
+      set("vbest", module.float(NO_SCORE)),
+      set("vtotal", module.bits(0)),
+      eachPart(set("vbest", op("f32x4.pmax", get("vbest"), load(layout.best)))),
+      eachPart([
+        set("vshare", splits === 1 ? module.float(1) : exp(module, op("f32x4.sub", load(layout.best), get("vbest")))),
+        set("vtotal", module.multiplyAdd(get("vshare"), load(layout.total), get("vtotal"))),
+        this.#access("v128.store", get("part"), 0, layout.best, get("vshare")),
+      ]),
+      combineLanes("vtotal", "f32x4.add"),
+      this.#eachChunk((count) => [
+        range(2).map((half) => set(`vsum${half}`, module.bits(0))),
+        eachPart(
           range(2).map((half) =>
             set(
-              `vdot${head}_${key}`,
-              module.multiplyAdd(get(`vq${half}`), get(`vk${key}_${half}`), get(`vdot${head}_${key}`)),
+              `vsum${half}`,
+              module.multiplyAdd(
+                load(4 * half, add(get("part"), mul(get("at"), 4))),
+                load(layout.best),
+                get(`vsum${half}`),
+              ),
             ),
           ),
         ),
+        set("target", module.address(ports[5], mul(add(mul(get("query"), this.#size), get("at")), 4))),
+        this.#values
+          .gather(get("vsum0"), get("vsum1"))
+          .map(
+            (vector, half) =>
+              4 * half < count && [
+                set("vresult", op("f32x4.div", vector, get("vtotal"))),
+                storeLanes(module, ports[5], get("target"), get("vresult"), count - 4 * half, 16 * half),
+              ],
+          ),
       ]),
-    ]),
-  ]);
-  const advanceSoftmax = heads.map((head) => [
-    combineFour(
-      "vscores",
-      "f32x4.add",
-      four.map((key) => get(`vdot${head}_${key}`)),
-    ),
-    set(
-      "vscores",
-      op(
-        "v128.bitselect",
-        module.float(NO_SCORE),
-        op("f32x4.mul", get("vscores"), module.float(kernel.scale)),
-        get("vbeyond"),
-      ),
-    ),
-    set("vraised", op("f32x4.pmax", get(`vbest${head}`), get("vscores"))),
-    combineLanes("vraised", "f32x4.pmax"),
-    set(`vkeep${head}`, exp(module, op("f32x4.sub", get(`vbest${head}`), get("vraised")))),
-    set("vweights", exp(module, op("f32x4.sub", get("vscores"), get("vraised")))),
-    set(`vbest${head}`, get("vraised")),
-    set(`vtotal${head}`, module.multiplyAdd(get(`vtotal${head}`), get(`vkeep${head}`), get("vweights"))),
-    four.map((key) => set(`vweight${head}_${key}`, splatLane(get("vweights"), key))),
-  ]);
-  const mixValues = eachChunk((count) => [
-    four.map((key) => readEight(module, values, element(values, get(`entry${key}`)), `vv${key}_`)),
-    heads.map((head) =>
-      update(head, count, (old, half) =>
-        four.reduce(
-          (sum, key) => module.multiplyAdd(get(`vv${key}_${half}`), get(`vweight${head}_${key}`), sum),
-          op("f32x4.mul", old, get(`vkeep${head}`)),
-        ),
-      ),
-    ),
-  ]);
+    ];
+  }
+}
 
-  const nanoseconds = (rows: number): number =>
-    (rows * kernel.heads * size * Math.min(capacity, window ?? capacity)) / 8;
-  module.phase({ name: "attend", units: (rows) => rows * perRow, nanoseconds }, [
-    set("query", mul(get("unit"), heads.length)),
-    set("row", op("i32.div_u", get("unit"), perRow)),
-    set(
-      "base",
-      add(
-        mul(loadElement(module, slots, get("row")), capacity * kvHeads),
-        op("i32.div_u", op("i32.rem_u", get("query"), kernel.heads), kernel.heads / kvHeads),
-      ),
-    ),
-    set("last", loadElement(module, positions, get("row"))),
-    heads.map((head) => [set(`vbest${head}`, module.float(NO_SCORE)), set(`vtotal${head}`, module.bits(0))]),
-    eachChunk((count) => heads.map((head) => update(head, count, () => module.bits(0)))),
-    loop("position", window === undefined ? 0 : max(add(get("last"), 1 - window), 0), add(get("last"), 1), 4, [
-      locateKeys,
-      set(
-        "vbeyond",
-        op("i32x4.gt_s", module.bits(0, 1, 2, 3), op("i32x4.splat", op("i32.sub", get("last"), get("position")))),
-      ),
-      scoreKeys,
-      advanceSoftmax,
-      mixValues,
-    ]),
-    heads.map((head) => combineLanes(`vtotal${head}`, "f32x4.add")),
-    eachChunk((count) => heads.map((head) => update(head, count, (old) => op("f32x4.div", old, get(`vtotal${head}`))))),
-  ]);
+export function writeAttention(module: WasmModule, kernel: AttentionKernel): void {
+  new AttentionWriter(module, kernel).write();
 }

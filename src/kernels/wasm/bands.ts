@@ -22,7 +22,10 @@ export interface BandPlan {
  * pattern in the first four columns and checks it against all the others. Where none holds, as with heads of 10 values,
  * each place gets a band of its own.
  */
-export function planBands({ columns, taps, body }: Section, kernel: LinearKernel): BandPlan {
+export function planBands({ taps, body, ...section }: Section, kernel: LinearKernel): BandPlan {
+  // Where the weight row is the column itself, as in a head of a hundred thousand, the first four stand for all.
+  const isPlain = taps.every(({ weightRow }) => body.code[weightRow].op === "column");
+  const columns = isPlain ? Math.min(section.columns, 4) : section.columns;
   const { operands, routing } = kernel;
   const item = new Interpreter(body.code, []);
   const evaluate = item.evaluator(taps.map(({ weightRow }) => weightRow));

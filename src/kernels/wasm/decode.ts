@@ -9,7 +9,7 @@ import {
 } from "../../graph/format.js";
 import { type Lines, range } from "../code.js";
 import { add, call, get, lane, mul, op, set, type Term, type WasmModule } from "./module.js";
-import { highHalves, shuffle } from "./vector.js";
+import { highHalves, shiftedHalves, shuffle } from "./vector.js";
 
 /** The weight decoder for single elements and dense runs. `packed-dot.ts` has the one for whole blocks of codes. */
 
@@ -25,39 +25,48 @@ export function vectorOf(words: readonly string[]): string {
     );
 }
 
-/** Sets `vscale` and `vbias` for the four rows of `band` at a column, so that a weight is `vscale * level + vbias`. */
-export function loadScales(module: WasmModule, operand: number, format: PackedFormat, column: string): Lines {
-  const { rows, columns } = module.operands[operand];
-  const { scales, subScales } = packedLayout(format, rows, columns);
-  const load = ({ offset, rowBytes, unitBytes }: StoredArray, size: number): string => {
-    const at = add(mul(get("band"), BAND_ROWS * rowBytes), mul(divide(column, size), BAND_ROWS * unitBytes));
-    const vector = module.access("v128.load", operand, module.address(operand, at), offset);
-    return unitBytes === 4
-      ? vector
-      : op("i32x4.extend_low_i16x8_u", unitBytes === 2 ? vector : op("i16x8.extend_low_i8x16_u", vector));
-  };
-  const withSub = (value: string, byte: number): string =>
-    subScales
-      ? op(
-          "f32x4.mul",
-          value,
-          op("f32x4.convert_i32x4_s", op("i32x4.shr_s", op("i32x4.shl", get("vsubs"), 24 - 8 * byte), 24)),
-        )
-      : value;
-  const scale = format.powerScales
-    ? op("i32x4.shl", op("i16x8.sub_sat_u", get("vpairs"), module.bits(1)), 23)
-    : highHalves(module, op("i32x4.shl", get("vpairs"), 16));
-  const bias = format.bias ? withSub(highHalves(module, get("vpairs")), 1) : module.float(0);
+/** Sets `vgroup_scale`, and if the format has one, `vgroup_bias`, from a band's four scales at an address. */
+export function groupFactors(module: WasmModule, operand: number, format: PackedFormat, address: string): Lines {
+  const load = (access: "v128.load" | "v128.load16x4_s"): string => module.access(access, operand, address);
+  if (format.powerScales) {
+    const bytes = op("i32x4.extend_low_i16x8_u", op("i16x8.extend_low_i8x16_u", load("v128.load")));
+    return set("vgroup_scale", op("i32x4.shl", op("i16x8.sub_sat_u", bytes, module.bits(1)), 23));
+  }
+  if (!format.bias) return set("vgroup_scale", shiftedHalves(module, op("i32x4.shl", load("v128.load16x4_s"), 13)));
   return [
-    set("vpairs", load(scales, format.groupSize)),
-    subScales && set("vsubs", load(subScales, format.subGroupSize as number)),
-    set("vscale", withSub(scale, 0)),
+    set("vpairs", load("v128.load")),
+    set("vgroup_scale", shiftedHalves(module, op("i32x4.dot_i16x8_s", get("vpairs"), module.bits(2 ** 13)))),
+    set("vgroup_bias", highHalves(module, get("vpairs"))),
+  ];
+}
+
+/**
+ * Sets `vscale<name>` and `vbias<name>` from the group's, and from a band's sub-scales at an address if it has any. A
+ * weight is scale * level + bias; but a format that has no bias gets none, and its zero point is left to the caller.
+ */
+export function subGroupFactors(
+  module: WasmModule,
+  operand: number,
+  format: PackedFormat,
+  address: string,
+  name: string,
+): Lines {
+  const { subGroupSize, bias, zeroPoint, codeTable } = format;
+  const [subs, scale] = [get("vsubs"), get(`vscale${name}`)];
+  const times = (factor: string, integers: string): string =>
+    subGroupSize ? op("f32x4.mul", get(factor), op("f32x4.convert_i32x4_s", integers)) : get(factor);
+  const own = times("vgroup_bias", op("i32x4.shr_s", subs, 16));
+  return [
+    subGroupSize !== undefined && set("vsubs", module.access("v128.load8x8_s", operand, address)),
     set(
-      "vbias",
-      format.zeroPoint && !format.codeTable
-        ? module.multiplyAdd(get("vscale"), module.float(-format.zeroPoint), bias)
-        : bias,
+      `vscale${name}`,
+      times(
+        "vgroup_scale",
+        bias ? op("i32x4.dot_i16x8_s", subs, module.bits(1)) : op("i32x4.extend_low_i16x8_s", subs),
+      ),
     ),
+    bias &&
+      set(`vbias${name}`, zeroPoint && !codeTable ? module.multiplyAdd(scale, module.float(-zeroPoint), own) : own),
   ];
 }
 
@@ -72,8 +81,14 @@ export function laneOfRow(vector: string, row: string): string {
 function packedElement(module: WasmModule, operand: number, format: PackedFormat): Lines {
   const { rows, columns } = module.operands[operand];
   const [row, column] = [get("row"), get("column")];
-  const planes = packedLayout(format, rows, columns).planes.map(({ offset, rowBytes, width, shift }) => {
-    const word = add(mul(divide(column, 32), width), remainder(divide(column, 4), width));
+  const { scales, subScales, ...layout } = packedLayout(format, rows, columns);
+  const factorsAt = ({ offset, rowBytes, unitBytes }: StoredArray, size: number): string =>
+    module.address(
+      operand,
+      add(add(mul(get("band"), BAND_ROWS * rowBytes), mul(divide(column, size), BAND_ROWS * unitBytes)), offset),
+    );
+  const planes = layout.planes.map(({ offset, rowBytes, width, shift }) => {
+    const word = add(mul(divide(column, 32), width), remainder(get("quad"), width));
     const at = add(
       add(mul(get("band"), BAND_ROWS * rowBytes), mul(word, 4 * BAND_ROWS)),
       add(mul(remainder(row, BAND_ROWS), 4), remainder(column, 4)),
@@ -81,7 +96,7 @@ function packedElement(module: WasmModule, operand: number, format: PackedFormat
     const byte = module.access("i32.load8_s", operand, module.address(operand, at), offset);
     return op(
       "i32.shl",
-      op("i32.and", op("i32.shr_u", byte, mul(divide(remainder(column, 32), 4 * width), width)), 2 ** width - 1),
+      op("i32.and", op("i32.shr_u", byte, mul(divide(get("quad"), width), width)), 2 ** width - 1),
       shift,
     );
   });
@@ -90,17 +105,25 @@ function packedElement(module: WasmModule, operand: number, format: PackedFormat
         (other, value, code) => op("select", term32(value), other, op("i32.eq", get("code"), code)),
         term32(0),
       )
-    : op("f32.convert_i32_s", get("code"));
+    : op("f32.convert_i32_s", add(get("code"), format.bias ? 0 : -(format.zeroPoint ?? 0)));
   return [
     set("row", divide(get("index"), columns)),
     set("band", divide(row, BAND_ROWS)),
     set("column", remainder(get("index"), columns)),
     set(
+      "quad",
+      op("i32.or", op("i32.and", divide(column, 4), 4), op("i32.and", op("i32.sub", divide(column, 4), row), 3)),
+    ),
+    set(
       "code",
       planes.reduce((a, b) => op("i32.or", a, b)),
     ),
-    loadScales(module, operand, format, column),
-    laneOfRow(module.multiplyAdd(op("f32x4.splat", level), get("vscale"), get("vbias")), row),
+    groupFactors(module, operand, format, factorsAt(scales, format.groupSize)),
+    subGroupFactors(module, operand, format, factorsAt(subScales ?? scales, format.subGroupSize ?? 1), ""),
+    laneOfRow(
+      module.multiplyAdd(op("f32x4.splat", level), get("vscale"), format.bias ? get("vbias") : module.float(0)),
+      row,
+    ),
   ];
 }
 

@@ -1,15 +1,14 @@
-import type { KernelDescription, SampleKernel } from "../kernel.js";
+import type { KernelDescription } from "../kernel.js";
 import { writeAttention } from "./attention.js";
 import { writeLinear } from "./linear.js";
 import { type WasmKernel, WasmModule, type WasmOptions } from "./module.js";
+import { writeProbe } from "./probe.js";
 import { writeConvolution, writeDelta } from "./recurrent.js";
 import { writeRoute } from "./route.js";
 import { writeMap, writeReduce } from "./rowwise.js";
+import { writeSurvey } from "./survey.js";
 
-/** Sampling is one short pass of branchy code, which JavaScript does as well. */
-export type WasmDescription = Exclude<KernelDescription, SampleKernel>;
-
-export function generateWasm(kernel: WasmDescription, options: WasmOptions): WasmKernel {
+export function generateWasm(kernel: KernelDescription, options: WasmOptions): WasmKernel {
   const module = new WasmModule(kernel, options);
   if (kernel.kind === "map") writeMap(module, kernel);
   else if (kernel.kind === "reduce") writeReduce(module, kernel);
@@ -17,12 +16,14 @@ export function generateWasm(kernel: WasmDescription, options: WasmOptions): Was
   else if (kernel.kind === "route") writeRoute(module, kernel);
   else if (kernel.kind === "convolution") writeConvolution(module, kernel);
   else if (kernel.kind === "delta") writeDelta(module, kernel);
+  else if (kernel.kind === "probe") writeProbe(module, kernel);
+  else if (kernel.kind === "sample") writeSurvey(module, kernel);
   else writeAttention(module, kernel);
   return module.finish();
 }
 
 /** The binding that a kernel reads most, in whose memory it should therefore run. */
-export function hotBinding(kernel: WasmDescription): number {
+export function hotBinding(kernel: KernelDescription): number {
   const operand =
     kernel.kind === "linear"
       ? kernel.sections[0].taps[0].operand

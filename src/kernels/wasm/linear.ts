@@ -1,8 +1,8 @@
 import { BAND_ROWS, type DenseFormat, elementBytes, isPacked, type PackedFormat } from "../../graph/format.js";
 import { invariant } from "../../host/errors.js";
 import { type Lines, range } from "../code.js";
-import { type LinearKernel, matrixRows, type Section } from "../kernel.js";
-import { BUNDLE, stagingOf } from "../staging.js";
+import { type LinearKernel, matrixRows, type Section, weightFormats } from "../kernel.js";
+import { stagingOf } from "../staging.js";
 import { type BandPlan, type Place, planBands } from "./bands.js";
 import { laneOfRow, readEight, vectorOf } from "./decode.js";
 import { add, call, get, hoistConstants, loop, min, mul, op, set, term, type WasmModule, when } from "./module.js";
@@ -195,14 +195,13 @@ export function writeLinear(module: WasmModule, kernel: LinearKernel): void {
   const { sections, geometry, operands, routing, staged: operand } = kernel;
   invariant(operand !== undefined, "a linear kernel for the cpu has no staging space");
   const depth = operands[kernel.input].columns;
-  const formats = sections.flatMap(({ taps }) => taps.map((tap) => operands[tap.operand].format));
+  const formats = weightFormats(kernel);
   const narrow = module.relaxedSimd && formats.filter(isPacked).every(suitsNarrowDot);
   const staged = {
     ...stagingOf(depth, formats),
     operand,
     depth,
     narrow,
-    bundleBytes: narrow ? BUNDLE.values + 128 : BUNDLE.mostBytes,
   };
   writeStaging(module, kernel.input, staged, routing?.pairsPerInput ?? 1);
 

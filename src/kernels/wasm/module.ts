@@ -39,6 +39,8 @@ export const OVERREAD_BYTES = 256;
 const ACCESSES = {
   "v128.load": "(param $at i32) (result v128)",
   "v128.load32_splat": "(param $at i32) (result v128)",
+  "v128.load16x4_s": "(param $at i32) (result v128)",
+  "v128.load8x8_s": "(param $at i32) (result v128)",
   "i32.load": "(param $at i32) (result i32)",
   "i32.load8_s": "(param $at i32) (result i32)",
   "v128.store": "(param $at i32) (param $value v128)",
@@ -75,9 +77,9 @@ export function hoistConstants(lines: Lines): Lines {
   return [[...names].map((name) => set(name, `(global.get $${name})`)), text.replace(constant, (_, name) => get(name))];
 }
 
-/** `for (counter = from; counter < to; counter += step)` */
-export function loop(counter: string, from: Term, to: Term, step: Term, body: Lines): Lines {
-  const more = op("i32.lt_s", get(counter), to);
+/** `for (counter = from; counter < to; counter += step)`. A counter that is an address must be compared without its sign. */
+export function loop(counter: string, from: Term, to: Term, step: Term, body: Lines, below = "i32.lt_s"): Lines {
+  const more = op(below, get(counter), to);
   return [
     set(counter, term(from)),
     `(if ${more} (then (loop $${counter}`,

@@ -1,16 +1,26 @@
-import { BLOCK_CODES, type PackedFormat, type Plane, packedLayout } from "../../graph/format.js";
+import {
+  BAND_ROWS,
+  BLOCK_CODES,
+  type PackedFormat,
+  type Plane,
+  packedLayout,
+  type StoredArray,
+} from "../../graph/format.js";
 import { invariant, PlanrunError } from "../../host/errors.js";
 import { type Lines, range } from "../code.js";
-import { BUNDLE } from "../staging.js";
-import { loadScales } from "./decode.js";
-import { add, get, loop, mul, op, set, type WasmModule } from "./module.js";
-import type { StagedInput } from "./stage.js";
+import { sameTerm, spansOf, termsOf } from "../staging.js";
+import { groupFactors, subGroupFactors } from "./decode.js";
+import { add, get, loop, mul, op, set, term, type WasmModule } from "./module.js";
+import { blockBytes, type StagedInput, valuesOffset } from "./stage.js";
+import { shuffle } from "./vector.js";
 
 /**
  * Integer dot products of a band of four packed weight rows with several staged rows.
  *
- * The band is stored interleaved, so each 32-bit lane of a load is one weight row's, and the staged values are
- * broadcast. Nothing is ever shuffled and no sum crosses lanes. A block's codes are unpacked once for all staged rows.
+ * The band is stored interleaved, so each 32-bit lane of a load is one weight row's, and no sum crosses lanes. Each row
+ * has its quads of codes turned by its lane's number, so the values that a vector of codes wants are one vector of the
+ * staged row, rotated. That is one instruction, where V8 makes a broadcast from memory two, and spills what it loaded. A
+ * block's codes are unpacked once for all staged rows.
  */
 
 /** Whether relaxed SIMD's 8-bit dot can take these codes: it wants 7 bits at most, and is no gain at 7. */
@@ -25,7 +35,7 @@ function tableVector(module: WasmModule, table: readonly number[]): string {
   return module.bits(...new Uint32Array(Int8Array.from(range(16), (code) => table[code] ?? 0).buffer));
 }
 
-/** Sets `vcodes<n>` to match vector n of a bundle's values: 8 of bytes, or 16 of the even and the odd bytes as i16. */
+/** Sets `vcodes<n>` for a block: 8 vectors of bytes, or 16 of each one's even and odd bytes as i16. */
 function unpackCodes(module: WasmModule, format: PackedFormat, planes: readonly Plane[], narrow: boolean): Lines {
   return range(8).map((quad) => {
     const codes = planes
@@ -49,29 +59,39 @@ function unpackCodes(module: WasmModule, format: PackedFormat, planes: readonly 
   });
 }
 
-function sumTree(instruction: string, terms: readonly string[]): string {
-  const half = terms.length >> 1;
-  return half === 0
-    ? terms[0]
-    : op(instruction, sumTree(instruction, terms.slice(0, half)), sumTree(instruction, terms.slice(half)));
-}
+/** V8 schedules a tree level by level, and so holds all its leaves in registers at once. A chain it takes in order. */
+const sumChain = (instruction: string, terms: readonly string[]): string =>
+  terms.reduce((sum, next) => op(instruction, sum, next));
 
-/** The exact sums of code * value over some of a block's vectors, a weight row to a lane. */
-function integerDot(
-  format: PackedFormat,
-  narrow: boolean,
-  vectors: readonly number[],
-  value: (vector: number) => string,
-): string {
-  const products = vectors.map((vector) =>
-    op(narrow ? "i16x8.relaxed_dot_i8x16_i7x16_s" : "i32x4.dot_i16x8_s", value(vector), get(`vcodes${vector}`)),
+/** The exact sums of code * value over some halves of a block, a weight row to a lane. The values are in `vvalues<n>`. */
+function integerDot(module: WasmModule, format: PackedFormat, narrow: boolean, halves: readonly number[]): string {
+  const parts = narrow ? 1 : 2;
+  const products = halves.flatMap((half) =>
+    range(4).flatMap((turn) =>
+      range(parts).map((part) => {
+        const values = get(`vvalues${half * parts + part}`);
+        const turned =
+          turn === 0
+            ? values
+            : shuffle(
+                values,
+                values,
+                range(4).map((lane) => (lane + turn) % 4),
+              );
+        return op(
+          narrow ? "i16x8.relaxed_dot_i8x16_i7x16_s" : "i32x4.dot_i16x8_s",
+          turned,
+          get(`vcodes${(4 * half + turn) * parts + part}`),
+        );
+      }),
+    ),
   );
-  if (!narrow) return sumTree("i32x4.add", products);
+  if (!narrow) return sumChain("i32x4.add", products);
   const safe = Math.floor(32767 / (2 * 127 * (2 ** format.bits - 1)));
   const runs = range(Math.ceil(products.length / safe)).map((run) => products.slice(run * safe, (run + 1) * safe));
-  return sumTree(
+  return sumChain(
     "i32x4.add",
-    runs.map((run) => op("i32x4.extadd_pairwise_i16x8_s", sumTree("i16x8.add", run))),
+    runs.map((run) => op("i32x4.dot_i16x8_s", sumChain("i16x8.add", run), module.bits(0x00010001))),
   );
 }
 
@@ -90,76 +110,86 @@ export function packedDot(
 ): Lines {
   invariant(format.interleaved, "the cpu backend was given packed weights that are not interleaved");
   const { columns } = module.operands[operand];
-  const { planes } = packedLayout(format, module.operands[operand].rows, columns);
+  const { planes, scales, subScales } = packedLayout(format, module.operands[operand].rows, columns);
   const { narrow } = staged;
-  const spans = range(Math.min(format.groupSize, format.subGroupSize ?? 32) === 16 ? 2 : 1);
-  const perSpan = (narrow ? 8 : 16) / spans.length;
-  const hasBias = format.bias || Boolean(format.zeroPoint);
+  const [spans, terms] = [spansOf(format), termsOf(format)];
+  const parts = range(narrow ? 1 : 2);
+  const advance = (pointer: string, bytes: number): string => set(pointer, add(get(pointer), bytes));
+  const startOf = ({ offset, rowBytes }: StoredArray): string =>
+    module.address(operand, add(mul(get("band"), BAND_ROWS * rowBytes), offset));
 
   // With several rows the sums stay in their globals. Each store then pins one row's arithmetic in place; V8 would
   // otherwise do all the loads first, and spill them.
   const getSum = (row: number): string => (rows === 1 ? get("vsum") : `(global.get ${dotResult(module, row)})`);
   const setSum = (row: number, value: string): string =>
     rows === 1 ? set("vsum", value) : `(global.set ${dotResult(module, row)} ${value})`;
-  const products = range(rows).map((row) => {
-    // The offset is added by hand: V8 does not fold it into a broadcast, and would keep a base for each in a register.
-    const load = (offset: number): string =>
-      module.access("v128.load32_splat", staged.operand, add(get("at"), staged.floatBytes + offset));
+  const load = (offset: number): string =>
+    module.access("v128.load", staged.operand, get("at"), staged.floatBytes + offset);
+  const addSpan = (row: number, span: number): Lines => {
+    const halves = spans[span];
+    const dot = op("f32x4.convert_i32x4_s", integerDot(module, format, narrow, halves));
+    const extra = terms[span] && load(16 * (1 + staged.terms.findIndex((other) => sameTerm(terms[span], other))));
+    const scale = get(`vscale${span}`);
+    const scaled = extra ? module.multiplyAdd(dot, load(0), extra) : op("f32x4.mul", dot, load(0));
     return [
-      set("at", add(get(`x${row}`), get("offset"))),
-      spans.map((span) => {
-        const dot = integerDot(
-          format,
-          narrow,
-          range(perSpan).map((vector) => span * perSpan + vector),
-          (vector) => load(BUNDLE.values + 16 * vector),
-        );
-        const before = hasBias
+      halves
+        .flatMap((half) => parts.map((part) => half * parts.length + part))
+        .map((vector) => set(`vvalues${vector}`, load(valuesOffset(staged) + 16 * vector))),
+      setSum(
+        row,
+        format.bias
           ? module.multiplyAdd(
-              get(`vbias${span}`),
-              load(spans.length === 1 ? BUNDLE.sums : BUNDLE.halfSums[span]),
-              getSum(row),
+              dot,
+              op("f32x4.mul", scale, load(0)),
+              module.multiplyAdd(get(`vbias${span}`), extra, getSum(row)),
             )
-          : getSum(row);
-        return setSum(
-          row,
-          module.multiplyAdd(
-            op("f32x4.convert_i32x4_s", dot),
-            op("f32x4.mul", get(`vscale${span}`), load(BUNDLE.scales)),
-            before,
-          ),
-        );
-      }),
-    ];
-  });
-
-  const column = get("column");
-  return [
-    planes.map(({ width, shift, offset, rowBytes }) => [
-      set(`vmask${width}`, module.bits(((2 ** width - 1) << shift) * 0x01010101)),
-      set(`plane${width}`, module.address(operand, add(mul(get("band"), 4 * rowBytes), offset))),
-    ]),
-    range(rows).map((row) => setSum(row, module.bits(0))),
-    loop("column", 0, columns, BLOCK_CODES, [
-      planes.map(({ width }) => [
-        range(width).map((word) =>
-          set(`vword${width}_${word}`, module.access("v128.load", operand, get(`plane${width}`), 16 * word)),
-        ),
-        set(`plane${width}`, add(get(`plane${width}`), 16 * width)),
-      ]),
-      unpackCodes(module, format, planes, narrow),
-      spans.map((span) => [
-        loadScales(module, operand, format, add(column, 16 * span)),
-        set(`vscale${span}`, get("vscale")),
-        set(`vbias${span}`, get("vbias")),
-      ]),
-      // This block's lane of its bundle.
-      set(
-        "offset",
-        add(mul(op("i32.shr_u", column, 7), staged.bundleBytes), op("i32.and", op("i32.shr_u", column, 3), 12)),
+          : module.multiplyAdd(scaled, scale, getSum(row)),
       ),
-      products,
+    ];
+  };
+
+  const nextGroup = [
+    groupFactors(module, operand, format, get("scales")),
+    advance("scales", BAND_ROWS * scales.unitBytes),
+  ];
+  const blocksPerGroup = format.groupSize / BLOCK_CODES;
+  const block = [
+    planes.map(({ width }) => [
+      range(width).map((word) =>
+        set(`vword${width}_${word}`, module.access("v128.load", operand, get(`plane${width}`), 16 * word)),
+      ),
+      advance(`plane${width}`, 16 * width),
     ]),
+    unpackCodes(module, format, planes, narrow),
+    spans.map((_, span) => [
+      blocksPerGroup <= 1 && nextGroup,
+      subGroupFactors(module, operand, format, get("subs"), `${span}`),
+      subScales && advance("subs", BAND_ROWS * subScales.unitBytes),
+    ]),
+    range(rows).map((row) => [
+      set("at", rows === 1 ? get("offset") : add(get(`x${row}`), get("offset"))),
+      spans.map((_, span) => addSpan(row, span)),
+    ]),
+  ];
+  const step = blockBytes(staged);
+  const blocksUpTo = (end: string): Lines => loop("offset", get("offset"), end, step, block, "i32.lt_u");
+  return [
+    planes.map((plane) => [
+      set(`vmask${plane.width}`, module.bits(((2 ** plane.width - 1) << plane.shift) * 0x01010101)),
+      set(`plane${plane.width}`, startOf(plane)),
+    ]),
+    set("scales", startOf(scales)),
+    subScales && set("subs", startOf(subScales)),
+    range(rows).map((row) => setSum(row, module.bits(0))),
+    // One row needs no offset beside its address.
+    set("offset", rows === 1 ? get("x0") : term(0)),
+    blocksPerGroup <= 1
+      ? [set("end", add(get("offset"), staged.blocks * step)), blocksUpTo(get("end"))]
+      : loop("group", 0, columns / format.groupSize, 1, [
+          nextGroup,
+          set("end", add(get("offset"), blocksPerGroup * step)),
+          blocksUpTo(get("end")),
+        ]),
     rows === 1 && `(global.set ${dotResult(module, 0)} ${getSum(0)})`,
   ];
 }

@@ -200,6 +200,8 @@ export class BodyWriter {
         return op("f32x4.convert_i32x4_s", a);
       case "to_i32":
         return op("i32x4.trunc_sat_f32x4_s", a);
+      case "bits":
+        return a;
     }
   }
 }

@@ -1,8 +1,9 @@
+import { BLOCK_CODES } from "../../graph/format.js";
 import { type Lines, range } from "../code.js";
-import { BUNDLE, BUNDLE_VALUES, type Staging } from "../staging.js";
+import type { Staging } from "../staging.js";
 import { firstLanes, loadRun } from "./decode.js";
-import { add, get, loop, mul, op, set, type WasmModule } from "./module.js";
-import { combineFour, shuffle, splatLane } from "./vector.js";
+import { add, get, hoistConstants, loop, mul, op, set, type WasmModule } from "./module.js";
+import { combineLanes, shuffle, sumTree } from "./vector.js";
 
 /** A linear kernel's staged input. `../staging.ts` has the layout. */
 export interface StagedInput extends Staging {
@@ -11,40 +12,25 @@ export interface StagedInput extends Staging {
   readonly depth: number;
   /** Values are i8, for relaxed SIMD's 8-bit dot product. Otherwise they are i16. */
   readonly narrow: boolean;
-  readonly bundleBytes: number;
 }
+
+/** Where a block's values begin. */
+export const valuesOffset = ({ terms }: StagedInput): number => 16 * (1 + terms.length);
+
+export const blockBytes = (staged: StagedInput): number => valuesOffset(staged) + (staged.narrow ? 32 : 64);
 
 /** Adding this to a small float leaves the nearest integer in its low bits. */
 const ROUNDER = 1.5 * 2 ** 23;
 
-/** Quantizes the 128 values from `index`, of which `count` exist, into the bundle at `target`. */
-function quantizeBundle(module: WasmModule, input: number, { operand, narrow }: StagedInput, count: number): Lines {
+/** Quantizes the 32 values from `index`, of which `count` exist, into the block at `target`. */
+function quantizeBlock(module: WasmModule, input: number, staged: StagedInput, count: number): Lines {
+  const { operand, narrow, terms } = staged;
   // 32766 is a multiple of 127, so what i8 holds exactly, i16 does too.
   const limit = narrow ? 127 : 32766;
-  const value = (block: number, quad: number): string => {
-    const at = 32 * block + 4 * quad;
-    return firstLanes(module, loadRun(module, input, add(get("index"), at)), count - at);
-  };
   const store = (offset: number, vector: string): string =>
     module.access("v128.store", operand, get("target"), offset, vector);
-  const sumOf = (total: string): string => op("f32x4.mul", op("f32x4.convert_i32x4_s", total), get("vscales"));
-  // As integers, magnitudes keep their order and a NaN is the greatest, so that it reaches the result.
-  const peaks = range(4).map((block) =>
-    set(
-      `vpeak${block}`,
-      range(8)
-        .map((quad) => op("f32x4.abs", value(block, quad)))
-        .reduce((a, b) => op("i32x4.max_s", a, b)),
-    ),
-  );
-  const quads = range(8).map((quad) => {
-    const levels = range(4).map((block) =>
-      op(
-        "i32x4.sub",
-        op("f32x4.add", op("f32x4.mul", value(block, quad), get(`vinverse${block}`)), module.float(ROUNDER)),
-        module.float(ROUNDER),
-      ),
-    );
+  const halves = range(2).map((half) => {
+    const levels = range(4).map((quad) => get(`vlevel${4 * half + quad}`));
     const [low, high] = [get("vlow"), get("vhigh")];
     const vectors = narrow
       ? [op("i8x16.narrow_i16x8_s", low, high)]
@@ -56,49 +42,55 @@ function quantizeBundle(module: WasmModule, input: number, { operand, narrow }: 
             2,
           ),
         );
-    const total = `vtotal${quad >> 2}`;
     return [
       set("vlow", op("i16x8.narrow_i32x4_s", levels[0], levels[1])),
       set("vhigh", op("i16x8.narrow_i32x4_s", levels[2], levels[3])),
-      vectors.map((vector, part) => [
-        set("vlevels", vector),
-        store(BUNDLE.values + 16 * (quad * vectors.length + part), get("vlevels")),
-        set(
-          total,
-          op(
-            "i32x4.add",
-            get(total),
-            op(
-              "i32x4.extadd_pairwise_i16x8_s",
-              narrow ? op("i16x8.extadd_pairwise_i8x16_s", get("vlevels")) : get("vlevels"),
-            ),
-          ),
-        ),
-      ]),
+      vectors.map((vector, part) => store(valuesOffset(staged) + 16 * (half * vectors.length + part), vector)),
+      set(`vtotal${half}`, sumTree("i32x4.add", levels)),
     ];
   });
   return [
-    peaks,
-    combineFour(
-      "vpeaks",
-      "i32x4.max_s",
-      range(4).map((block) => get(`vpeak${block}`)),
+    range(8).map((quad) =>
+      set(`vx${quad}`, firstLanes(module, loadRun(module, input, add(get("index"), 4 * quad)), count - 4 * quad)),
     ),
-    set("vscales", op("f32x4.div", get("vpeaks"), module.float(limit))),
-    set("vinverses", op("f32x4.div", module.float(limit), op("f32x4.pmax", get("vpeaks"), module.float(1e-30)))),
-    range(4).map((block) => set(`vinverse${block}`, splatLane(get("vinverses"), block))),
-    range(2).map((half) => set(`vtotal${half}`, module.bits(0))),
-    quads,
-    store(BUNDLE.scales, get("vscales")),
+    // As integers, magnitudes keep their order and a NaN is the greatest, so that it reaches the result.
+    set(
+      "vpeak",
+      sumTree(
+        "i32x4.max_s",
+        range(8).map((quad) => op("v128.and", get(`vx${quad}`), module.bits(0x7fffffff))),
+      ),
+    ),
+    combineLanes("vpeak", "i32x4.max_s"),
+    set("vscale", op("f32x4.div", get("vpeak"), module.float(limit))),
+    set("vinverse", op("f32x4.div", module.float(limit), op("f32x4.pmax", get("vpeak"), module.float(1e-30)))),
+    range(8).map((quad) => {
+      const rounded = op("f32x4.add", op("f32x4.mul", get(`vx${quad}`), get("vinverse")), module.float(ROUNDER));
+      return set(`vlevel${quad}`, op("i32x4.sub", rounded, module.float(ROUNDER)));
+    }),
+    halves,
+    store(0, get("vscale")),
     // Sums of the quantized values, not of the originals: a bias must cancel against the very products that are made.
-    range(2).map((half) => store(BUNDLE.halfSums[half], sumOf(get(`vtotal${half}`)))),
-    store(BUNDLE.sums, sumOf(op("i32x4.add", get("vtotal0"), get("vtotal1")))),
+    terms.map(({ halves, factor }, index) => [
+      set(
+        "vsum",
+        sumTree(
+          "i32x4.add",
+          halves.map((half) => get(`vtotal${half}`)),
+        ),
+      ),
+      combineLanes("vsum", "i32x4.add"),
+      store(
+        16 * (1 + index),
+        op("f32x4.mul", op("f32x4.convert_i32x4_s", get("vsum")), op("f32x4.mul", get("vscale"), module.float(factor))),
+      ),
+    ]),
   ];
 }
 
 /** The first phase of a linear kernel. A unit is a row, which is quantized on its own. */
 export function writeStaging(module: WasmModule, input: number, staged: StagedInput, rowsPerInput: number): void {
-  const { operand, depth, floatBytes, bundles, bundleBytes, rowBytes } = staged;
+  const { operand, depth, floatBytes, blocks, rowBytes } = staged;
   const whole = depth - (depth % 4);
   const copy = (at: string | number, count: number): string =>
     module.access(
@@ -108,23 +100,23 @@ export function writeStaging(module: WasmModule, input: number, staged: StagedIn
       0,
       firstLanes(module, loadRun(module, input, add(get("first"), at)), count),
     );
-  const quantize = (bundle: string | number, count: number): Lines => [
-    set("index", add(get("first"), mul(bundle, BUNDLE_VALUES))),
-    set("target", add(add(get("row_start"), floatBytes), mul(bundle, bundleBytes))),
-    quantizeBundle(module, input, staged, count),
+  const quantize = (block: string | number, count: number): Lines => [
+    set("index", add(get("first"), mul(block, BLOCK_CODES))),
+    set("target", add(add(get("row_start"), floatBytes), mul(block, blockBytes(staged)))),
+    quantizeBlock(module, input, staged, count),
   ];
-  const full = Math.floor(depth / BUNDLE_VALUES);
+  const full = Math.floor(depth / BLOCK_CODES);
   module.phase(
     { name: "stage", units: (rows) => rows / rowsPerInput, nanoseconds: (rows) => (rows * depth) / rowsPerInput / 2 },
-    [
+    hoistConstants([
       set("first", mul(get("unit"), depth)),
       set("row_start", module.address(operand, mul(get("unit"), rowBytes))),
       floatBytes > 0 && [
         loop("at", 0, whole, 4, copy(get("at"), 4)),
         range((floatBytes / 4 - whole) / 4).map((rest) => copy(whole + 4 * rest, depth - whole - 4 * rest)),
       ],
-      bundles > 0 && full > 0 && loop("bundle", 0, full, 1, quantize(get("bundle"), BUNDLE_VALUES)),
-      bundles > full && quantize(full, depth % BUNDLE_VALUES),
-    ],
+      blocks > 0 && full > 0 && loop("block", 0, full, 1, quantize(get("block"), BLOCK_CODES)),
+      blocks > full && quantize(full, depth % BLOCK_CODES),
+    ]),
   );
 }

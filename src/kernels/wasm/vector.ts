@@ -11,6 +11,13 @@ export function shuffle(a: string, b: string, lanes: readonly number[], width = 
 
 export const splatLane = (vector: string, lane: number): string => shuffle(vector, vector, [lane, lane, lane, lane]);
 
+export function sumTree(instruction: string, terms: readonly string[]): string {
+  const half = terms.length >> 1;
+  return half === 0
+    ? terms[0]
+    : op(instruction, sumTree(instruction, terms.slice(0, half)), sumTree(instruction, terms.slice(half)));
+}
+
 /** Sets the local `name` to a vector whose lane i combines the lanes of vector i. */
 export function combineFour(name: string, instruction: string, [a, b, c, d]: readonly string[]): Lines {
   const fold = (x: string, y: string): string =>
@@ -31,9 +38,17 @@ export function combineLanes(name: string, instruction: string): Lines {
   ].map((lanes) => set(name, op(instruction, get(name), shuffle(get(name), get(name), lanes))));
 }
 
-/** The f16 values in the high halves of four words. Infinity and NaN come out as finite values above 65504. */
+/** The bits of an f16 that has been moved up by 13 with its sign, in their places in an f32 that is `HALF_FACTOR` too small. */
+export const [HALF_BITS, HALF_FACTOR] = [0x8fffe000, 2 ** 112];
+
+/** The values of four such f16. Infinity and NaN come out as finite values above 65504. */
+export function shiftedHalves(module: WasmModule, words: string): string {
+  return op("f32x4.mul", op("v128.and", words, module.bits(HALF_BITS)), module.float(HALF_FACTOR));
+}
+
+/** The f16 values in the high halves of four words. */
 export function highHalves(module: WasmModule, words: string): string {
-  return op("f32x4.mul", op("v128.and", op("i32x4.shr_s", words, 3), module.bits(0x8fffe000)), module.float(2 ** 112));
+  return shiftedHalves(module, op("i32x4.shr_s", words, 3));
 }
 
 /** Rounds to f16 as `floatToHalf` does, into the low half of each word. */
@@ -65,11 +80,16 @@ function polynomial(module: WasmModule, x: string, coefficients: readonly number
     .reduceRight((sum, coefficient) => module.multiplyAdd(sum, x, coefficient));
 }
 
-/** e^x = 2^n * e^r, with |r| at most ln(2) / 2 and e^r by its Taylor series. Results that would be subnormal are 0. */
-export function exp(module: WasmModule, value: string): string {
+/** Replaces `vx` by e^x = 2^n * e^r, with |r| at most ln(2) / 2 and e^r by its Taylor series. Results that would be subnormal are 0. */
+export function expInPlace(module: WasmModule): Lines {
   const [x, n, r] = [get("vx"), get("vn"), get("vr")];
   const [least, rounder] = [module.float(-86.5), module.float(1.5 * 2 ** 23 + 126)];
-  const name = module.func("exp", ["vx"], "v128", () => [
+  const series = polynomial(
+    module,
+    r,
+    [1, 1, 1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720, 1 / 5040].map((c) => 2 * c),
+  );
+  return [
     set("vr", op("f32x4.pmin", op("f32x4.pmax", x, least), module.float(88.8))),
     // Adding the rounder leaves n + 126, the exponent field of 2^(n - 1), in the low bits.
     set("vbits", module.multiplyAdd(r, module.float(Math.LOG2E), rounder)),
@@ -78,21 +98,15 @@ export function exp(module: WasmModule, value: string): string {
       "vr",
       module.multiplyAdd(n, module.float(0.693359375 - Math.LN2), module.multiplyAdd(n, module.float(-0.693359375), r)),
     ),
-    op(
-      "v128.andnot",
-      op(
-        "f32x4.mul",
-        polynomial(
-          module,
-          r,
-          [1, 1, 1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720, 1 / 5040].map((c) => 2 * c),
-        ),
-        op("i32x4.shl", get("vbits"), 23),
-      ),
-      op("f32x4.lt", x, least),
-    ),
-  ]);
-  return call(name, value);
+    set("vx", op("v128.andnot", op("f32x4.mul", series, op("i32x4.shl", get("vbits"), 23)), op("f32x4.lt", x, least))),
+  ];
+}
+
+export function exp(module: WasmModule, value: string): string {
+  return call(
+    module.func("exp", ["vx"], "v128", () => [expInPlace(module), get("vx")]),
+    value,
+  );
 }
 
 /** ln(2^n * m) = n ln(2) + 2 atanh((m - 1) / (m + 1)), with m within a factor of sqrt(2) of 1. */

@@ -1,5 +1,6 @@
+import { BYTE_GROUP, byteEntryOf } from "../../graph/ops/sequence.js";
 import { code, type Lines, powerOfTwoAtLeast, powerOfTwoAtMost, range } from "../code.js";
-import { type AttentionKernel, sharedHeads } from "../kernel.js";
+import { type AttentionKernel, partialOf, sharedHeads } from "../kernel.js";
 import { loadElement, readChunk } from "./decode.js";
 import { storeElements } from "./scalar.js";
 import { floatLiteral, Shader, type WgslKernel, WORKGROUP_BYTES } from "./shader.js";
@@ -9,7 +10,8 @@ import { floatLiteral, Shader, type WgslKernel, WORKGROUP_BYTES } from "./shader
  *
  * A unit is one row and the query heads that share its reads of a KV head. Its keys are dealt round to slices by their
  * distance from the first visible one. Each slice keeps a running (best score, total weight, weighted values), and the
- * slices are merged in order at the end. So the result depends on the row's own position alone.
+ * slices are merged in order at the end. So the result depends on the row's own position alone. If keys are split, a unit
+ * has every so-manyth round of them, and leaves its state in `partials` for a second dispatch to merge likewise.
  */
 const CHUNK = 8;
 /** Below any real score, and far enough from the end of f32 that subtracting a score cannot overflow. */
@@ -29,7 +31,10 @@ function layoutOf(kernel: AttentionKernel, mostHeads: (size: number) => number):
   const size = kernel.operands[queries].columns;
   const shared = sharedHeads(kernel, Math.min(kernel.geometry.shared_heads, mostHeads(size)));
   return {
-    shader: new Shader(kernel, [queries, keys, values]),
+    shader: new Shader(
+      kernel,
+      [queries, keys, values].filter((operand) => kernel.operands[operand].format !== "i32"),
+    ),
     kernel,
     heads: range(shared),
     size,
@@ -37,11 +42,23 @@ function layoutOf(kernel: AttentionKernel, mostHeads: (size: number) => number):
   };
 }
 
-/** From `unit`: `query` (the first of its rows of Q), `first` and `last` (positions), and what `entryOf` needs. */
+/** Sets `<name>_0` and `<name>_1` to a chunk of a row of the queries or of a cache. */
+function readValues({ shader, size }: Layout, operand: number, name: string, row: string, chunk: string): Lines {
+  if (shader.operands[operand].format !== "i32") return readChunk(shader, operand, CHUNK, name, row, chunk).lines;
+  const { peaks, words } = byteEntryOf(size);
+  const word = (index: string): string => shader.word(operand, `${row} * ${words} + ${index}`);
+  return [
+    `let ${name}_peak = bitcast<f32>(${word(`${peaks} + ${chunk} / ${BYTE_GROUP / CHUNK}`)});`,
+    range(2).map((half) => `let ${name}_${half} = unpack4x8snorm(${word(`${chunk} * 2 + ${half}`)}) * ${name}_peak;`),
+  ];
+}
+
+/** From `unit`: `split`, `query` (the first of its rows of Q), `first` and `last` (positions), and what `entryOf` needs. */
 function locateUnit({ shader, kernel, heads }: Layout): Lines {
   const { ports, kvHeads, capacity, window } = kernel;
   return code`
-    let query = unit * ${heads.length};
+    let split = unit % ${kernel.splits};
+    let query = unit / ${kernel.splits} * ${heads.length};
     let row = query / ${kernel.heads};
     let base = ${loadElement(shader, ports[3], "row")} * ${capacity * kvHeads} + query % ${kernel.heads} / ${kernel.heads / kvHeads};
     let last = ${loadElement(shader, ports[4], "row")};
@@ -88,6 +105,26 @@ function storeQuad({ shader, kernel, size }: Layout, head: string, quad: string,
   );
 }
 
+/** A word of `partials`, for a head of the unit. */
+function partialWord({ shader, kernel, size }: Layout, head: string, float: string | number): string {
+  return shader.word(
+    kernel.partials as number,
+    `((query + ${head}) * ${kernel.splits} + split) * ${partialOf(size).floats} + ${float}`,
+  );
+}
+
+/** Stores a quad of a unit's weighted values: as the result, or if keys are split, with its best score and total weight. */
+function finishQuad(layout: Layout, head: string, quad: string, [mixed, best, total]: readonly string[]): Lines {
+  if (layout.kernel.splits === 1) return [`${mixed} /= ${total};`, storeQuad(layout, head, quad, mixed)];
+  const places = partialOf(layout.size);
+  const store = (float: string | number, value: string): string =>
+    `${partialWord(layout, head, float)} = bitcast<u32>(${value});`;
+  return [
+    range(4).map((part) => store(`${quad} * 4 + ${part}`, `${mixed}[${part}]`)),
+    `if (${quad} == 0) { ${store(places.best, best)} ${store(places.total, total)} }`,
+  ];
+}
+
 /** Threads `lane`, `lane + team`, ... each merge one quad of the result, over `count` slices. */
 function mergeSlices(layout: Layout, count: number, team: number): Lines {
   const { heads, chunks } = layout;
@@ -106,8 +143,7 @@ function mergeSlices(layout: Layout, count: number, team: number): Lines {
         total += weight * slice_stats[at].y;
         mixed += weight * slice_values[at * ${quads} + quad];
       }
-      mixed /= total;
-      ${storeQuad(layout, "head", "quad", "mixed")}
+      ${finishQuad(layout, "head", "quad", ["mixed", "best", "total"])}
     }`;
 }
 
@@ -119,18 +155,17 @@ function registerAttention(kernel: AttentionKernel): WgslKernel {
   const most = powerOfTwoAtMost(WORKGROUP_BYTES / (heads.length * (chunks * 32 + 16)));
   const team = Math.min(kernel.geometry.threads_per_query, most);
   const workgroup = team === 1 ? 8 : team;
-  const perRow = kernel.heads / heads.length;
+  const perRow = (kernel.heads / heads.length) * kernel.splits;
   const quads = range(chunks * 2);
   const read = (operand: number, name: string, row: string): Lines =>
-    range(chunks).map((chunk) => readChunk(shader, operand, CHUNK, `${name}_${chunk}`, row, String(chunk)).lines);
+    range(chunks).map((chunk) => readValues(layout, operand, `${name}_${chunk}`, row, String(chunk)));
   const part = (name: string, quad: number): string => `${name}_${quad >> 1}_${quad & 1}`;
   if (team > 1) declareSlices(layout, team);
 
   const alone = heads.map((head) =>
-    quads.map((quad) => [
-      `mixed${head}_${quad} /= total${head};`,
-      storeQuad(layout, `${head}`, `${quad}`, `mixed${head}_${quad}`),
-    ]),
+    quads.map((quad) =>
+      finishQuad(layout, `${head}`, `${quad}`, [`mixed${head}_${quad}`, `best${head}`, `total${head}`]),
+    ),
   );
   const together = code`
     ${heads.map((head) => [
@@ -149,7 +184,7 @@ function registerAttention(kernel: AttentionKernel): WgslKernel {
     ${locateUnit(layout)}
     ${heads.map((head) => read(queries, `q${head}`, `(query + ${head})`))}
     ${startSoftmax(heads, quads.length)}
-    for (var position = first + lane; position <= last; position += ${team}) {
+    for (var position = first + split * ${team} + lane; position <= last; position += ${kernel.splits * team}) {
       let entry = ${entryOf(kernel, "position")};
       ${read(keys, "k", "entry")}
       ${heads.map((head) => [
@@ -178,7 +213,7 @@ function tiledAttention(kernel: AttentionKernel): WgslKernel {
   const layout = layoutOf(kernel, (size) => (WORKGROUP_BYTES - 64) / (team * 44 + (size + CHUNK) * 4));
   const { shader, heads, chunks } = layout;
   const slices = Math.floor(team / chunks);
-  const perRow = kernel.heads / heads.length;
+  const perRow = (kernel.heads / heads.length) * kernel.splits;
   const halves = range(2);
   declareSlices(layout, slices);
   shader.declare("tile", () => [
@@ -193,7 +228,7 @@ function tiledAttention(kernel: AttentionKernel): WgslKernel {
     if (unit >= rows * ${perRow}) { return; }
     ${locateUnit(layout)}
     for (var task = lane; task < ${heads.length * chunks}; task += ${team}) {
-      ${readChunk(shader, queries, CHUNK, "q", `(query + task / ${chunks})`, `(task % ${chunks})`).lines}
+      ${readValues(layout, queries, "q", `(query + task / ${chunks})`, `(task % ${chunks})`)}
       ${halves.map((half) => `query_tile[task * 2 + ${half}] = q_${half};`)}
     }
     if (lane == 0) { key_count = last + 1 - first; }
@@ -201,13 +236,13 @@ function tiledAttention(kernel: AttentionKernel): WgslKernel {
     let slice = lane / ${chunks};
     let own = lane % ${chunks};
     ${startSoftmax(heads, 2)}
-    for (var start = 0; start < count; start += ${team}) {
+    for (var start = unit % ${kernel.splits} * ${team}; start < count; start += ${kernel.splits * team}) {
       let in_tile = min(${team}, count - start);
       if (lane < in_tile) {
         let entry = ${entryOf(kernel, "first + start + lane")};
         ${heads.map((head) => `var sum${head} = 0.0;`)}
         for (var chunk = 0; chunk < ${chunks}; chunk++) {
-          ${readChunk(shader, keys, CHUNK, "k", "entry", "chunk").lines}
+          ${readValues(layout, keys, "k", "entry", "chunk")}
           ${heads.map((head) => `sum${head} += ${halves.map((half) => `dot(query_tile[(${head * chunks} + chunk) * 2 + ${half}], k_${half})`).join(" + ")};`)}
         }
         ${heads.map((head) => `scores[${head * team} + lane] = sum${head} * ${floatLiteral(kernel.scale)};`)}
@@ -215,7 +250,7 @@ function tiledAttention(kernel: AttentionKernel): WgslKernel {
       workgroupBarrier();
       for (var key = select(in_tile, slice, slice < ${slices}); key < in_tile; key += ${slices}) {
         let entry = ${entryOf(kernel, "first + start + key")};
-        ${readChunk(shader, values, CHUNK, "v", "entry", "own").lines}
+        ${readValues(layout, values, "v", "entry", "own")}
         ${heads.map((head) => [
           `let score${head} = scores[${head * team} + key];`,
           advanceSoftmax(head),
@@ -245,6 +280,39 @@ function tiledAttention(kernel: AttentionKernel): WgslKernel {
   );
 }
 
+const MERGE_WORKGROUP = 64;
+
+/** A thread merges one quad of one head. */
+function mergeSplits(kernel: AttentionKernel): WgslKernel {
+  const layout = layoutOf(kernel, () => 1);
+  const places = partialOf(layout.size);
+  const perRow = kernel.heads * layout.chunks * 2;
+  const load = (float: string | number): string => `bitcast<f32>(${partialWord(layout, "0", float)})`;
+  const eachSplit = `for (var split = 0; split < ${kernel.splits}; split++)`;
+  const main = code`
+    let item = group * ${MERGE_WORKGROUP} + thread;
+    if (item >= rows * ${perRow}) { return; }
+    let query = item / ${layout.chunks * 2};
+    let quad = item % ${layout.chunks * 2};
+    var best = ${NO_SCORE};
+    ${eachSplit} { best = max(best, ${load(places.best)}); }
+    var total = 0.0;
+    var mixed = vec4(0.0);
+    ${eachSplit} {
+      let weight = exp(${load(places.best)} - best);
+      total += weight * ${load(places.total)};
+      mixed += weight * vec4(${range(4)
+        .map((part) => load(`quad * 4 + ${part}`))
+        .join(", ")});
+    }
+    mixed /= total;
+    ${storeQuad(layout, "0", "quad", "mixed")}`;
+  return layout.shader.finish(`// Merges ${kernel.splits} splits.`, MERGE_WORKGROUP, main, (rows) =>
+    Math.ceil((rows * perRow) / MERGE_WORKGROUP),
+  );
+}
+
 export function attentionShader(kernel: AttentionKernel): WgslKernel {
+  if (kernel.merges) return mergeSplits(kernel);
   return kernel.geometry.style === "registers" ? registerAttention(kernel) : tiledAttention(kernel);
 }

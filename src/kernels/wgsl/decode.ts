@@ -99,14 +99,8 @@ export function chunkSize(operands: readonly Operand[]): number {
   return operands[0].columns % size === 0 ? size : 4;
 }
 
-function packedChunk(
-  shader: Shader,
-  operand: number,
-  format: PackedFormat,
-  name: string,
-  row: string,
-  chunk: string,
-): Chunk {
+/** Loads a block's words. `wordOf` gives the one that has a plane's bits of a quad, in each byte from bit `at`. */
+function loadBlock(shader: Shader, operand: number, format: PackedFormat, name: string, row: string, chunk: string) {
   const { rows, columns } = shader.operands[operand];
   const { planes } = packedLayout(format, rows, columns);
   const block = `${row} * ${columns / BLOCK_CODES} + ${chunk}`;
@@ -121,13 +115,66 @@ function packedChunk(
             `let ${name}_p${width}_${part} = ${shader.word(operand, `(${block}) * ${width} + ${part}`, offset)};`,
         ),
   );
+  const wordOf = (quad: number, width: number): { word: string; at: number } => {
+    const index = quad % width;
+    return {
+      word: width >= 4 ? `${name}_p${width}_${index >> 2}.${"xyzw"[index & 3]}` : `${name}_p${width}_${index}`,
+      at: quad - index,
+    };
+  };
+  return { planes, loads, wordOf };
+}
+
+/** A block as eight `words` of four i8, and for each half a vec2 of `factors`: a weight is its x times the i8, plus its y. */
+export function readBytes(
+  shader: Shader,
+  operand: number,
+  row: string,
+  chunk: string,
+): { lines: Lines; words: string[]; factors: string[] } {
+  const format = shader.operands[operand].format as PackedFormat;
+  const { planes, loads, wordOf } = loadBlock(shader, operand, format, "bytes", row, chunk);
+  const table = format.codeTable && codeTable(shader, operand, format.codeTable);
+  const words = range(8).map((quad) => {
+    const codes = planes
+      .map(({ width, shift }) => {
+        const { word, at } = wordOf(quad, width);
+        return `(((${word} >> ${at}u) & ${(2 ** width - 1) * 0x01010101}u) << ${shift}u)`;
+      })
+      .join(" | ");
+    if (table)
+      return `pack4xI8(vec4<i32>(vec4(${range(4)
+        .map((byte) => `${table}[extractBits(${codes}, ${8 * byte}u, 8u)]`)
+        .join(", ")})))`;
+    return format.bits === 8 ? `${codes} ^ 0x80808080u` : codes;
+  });
+  const offset = floatLiteral(table ? 0 : (format.bits === 8 ? 128 : 0) - (format.zeroPoint ?? 0));
+  const scale = scaleFunction(shader, operand, format);
+  return {
+    lines: [
+      loads,
+      range(2).map((half) => `let bytes_s${half} = ${scale}(${row}, ${chunk} * ${BLOCK_CODES} + ${16 * half});`),
+    ],
+    words,
+    factors: range(2).map((half) => `vec2(bytes_s${half}.x, bytes_s${half}.y + bytes_s${half}.x * ${offset})`),
+  };
+}
+
+function packedChunk(
+  shader: Shader,
+  operand: number,
+  format: PackedFormat,
+  name: string,
+  row: string,
+  chunk: string,
+): Chunk {
+  const { planes, loads, wordOf } = loadBlock(shader, operand, format, name, row, chunk);
   const quads = range(8).map((quad) => {
     const levels = planes
       .map(({ width, shift }) => {
-        const index = quad % width;
-        const word = width >= 4 ? `${name}_p${width}_${index >> 2}.${"xyzw"[index & 3]}` : `${name}_p${width}_${index}`;
+        const { word, at } = wordOf(quad, width);
         const bits = `((vec4(${word}) >> vec4(${range(4)
-          .map((byte) => `${8 * byte + quad - index}u`)
+          .map((byte) => `${8 * byte + at}u`)
           .join(", ")})) & vec4(${2 ** width - 1}u))`;
         return shift === 0 ? bits : `(${bits} << vec4(${shift}u))`;
       })

@@ -64,20 +64,40 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
 
   const tile = rows.map((row) => items.map((item) => taps.map((_, tap) => sumOf(row, item, tap))));
   const alone = finishTile(section, tile, "first_row", "column", 1);
+  const results = tile.flat();
+  const finishResult = finish(
+    `first_row + result / ${items.length}`,
+    `column + result % ${items.length}`,
+    taps.map((_, tap) => `tap${tap}`),
+  );
   // After the barrier each thread of a team finishes one result, by adding the team's partial sums in order.
   const together = code`
     ${sums.map((sum, slot) => `partial[${slot * workgroup} + thread] = ${sum};`)}
     workgroupBarrier();
-    for (var result = lane; result < ${rows.length * items.length}; result += ${team}) {
+    for (var result = lane; result < ${results.length}; result += ${team}) {
       ${taps.map((_, tap) => `var tap${tap} = 0.0;`)}
       for (var i = 0; i < ${team}; i++) {
         ${taps.map((_, tap) => `tap${tap} += partial[(result * ${taps.length} + ${tap}) * ${workgroup} + thread - lane + i];`)}
       }
-      ${finish(
-        `first_row + result / ${items.length}`,
-        `column + result % ${items.length}`,
-        taps.map((_, tap) => `tap${tap}`),
-      )}
+      ${finishResult}
+    }`;
+  // Where a subgroup holds the whole team, that takes no barrier and no memory. The branch is on a uniform value.
+  const bySubgroups = code`
+    let width = min(${team}, i32(subgroup));
+    for (var offset = 1u; offset < u32(width); offset *= 2u) {
+      ${sums.map((sum) => `${sum} += subgroupShuffleXor(${sum}, offset);`)}
+    }
+    if (width < ${team}) {
+      ${sums.map((sum, slot) => `partial[${slot * workgroup} + thread] = ${sum};`)}
+      workgroupBarrier();
+      ${sums.map((sum) => `${sum} = 0.0;`)}
+      for (var i = 0; i < ${team}; i += width) {
+        ${sums.map((sum, slot) => `${sum} += partial[${slot * workgroup} + thread - lane + i];`)}
+      }
+    }
+    for (var result = lane; result < ${results.length}; result += ${team}) {
+      ${taps.map((_, tap) => `let tap${tap} = ${results.map((own) => own[tap]).reduce((other, sum, at) => `select(${other}, ${sum}, result == ${at})`)};`)}
+      ${finishResult}
     }`;
   const body = code`
     let lane = thread % ${team};
@@ -92,7 +112,7 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
       ${[...totals.values()]}
       ${products}
     }
-    ${team === 1 ? alone : together}`;
+    ${team === 1 ? alone : geometry.subgroups ? bySubgroups : together}`;
   return { columns: (workgroup / team) * items.length, body };
 }
 
@@ -100,6 +120,7 @@ export function directLinearShader(kernel: LinearKernel, wanted: DirectGeometry)
   const shader = linearShaderOf(kernel);
   const geometry = { ...wanted, columns: Math.min(wanted.columns, kernel.rows.bound) };
   if (geometry.threads_per_row > 1) {
+    if (geometry.subgroups) shader.enable("subgroups");
     const perRow = geometry.workgroup * Math.max(geometry.rows_per_thread, MAX_TAPS);
     geometry.columns = Math.max(1, Math.min(geometry.columns, Math.floor(WORKGROUP_BYTES / 4 / perRow)));
     shader.declare("partial", () => `var<workgroup> partial: array<f32, ${perRow * geometry.columns}>;`);

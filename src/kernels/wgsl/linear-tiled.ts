@@ -1,9 +1,16 @@
-import { BLOCK_CODES } from "../../graph/format.js";
+import { BLOCK_CODES, isPacked } from "../../graph/format.js";
 import type { LinearGeometry } from "../../host/profile.js";
 import { code, type Lines, range } from "../code.js";
-import { type LinearKernel, MAX_TAPS } from "../kernel.js";
+import { type LinearKernel, MAX_TAPS, type Section, weightFormats } from "../kernel.js";
 import { chunkSize, readChunk, valuesOf } from "./decode.js";
-import { declareSection, finishLinear, finishTile, linearShaderOf, type SectionTile } from "./sections.js";
+import {
+  declareSection,
+  finishLinear,
+  finishTile,
+  linearShaderOf,
+  type SectionCode,
+  type SectionTile,
+} from "./sections.js";
 import type { Shader, WgslKernel } from "./shader.js";
 
 /**
@@ -11,11 +18,14 @@ import type { Shader, WgslKernel } from "./shader.js";
  * 64 x 64 tile. For every 32 values of depth the workgroup unpacks both operands once, into arrays of vec4<f32> indexed
  * [quad of depth][row]. A thread's weight rows are threads_x apart, so that neighbours read neighbouring vectors.
  */
-type TiledGeometry = Extract<LinearGeometry, { style: "tiled" }>;
+export type TiledGeometry = Extract<LinearGeometry, { style: "tiled" }>;
 
-const THREAD_ROWS = 4;
+export const THREAD_ROWS = 4;
 const STEP = BLOCK_CODES;
 const QUADS = STEP / 4;
+
+/** Activations and sums stay f32 in any case: some models' are beyond the range of f16. */
+const weightType = (shader: Shader): string => (shader.has("f16") ? "f16" : "f32");
 
 interface Staging {
   readonly operand: number;
@@ -28,7 +38,7 @@ interface Staging {
   readonly place: string;
 }
 
-/** Shares out the chunks of one depth step. `busy` threads already have work, and the next ones are taken first. */
+/** Shares out the chunks of one depth step, and says how many threads have had work. */
 function stage(
   shader: Shader,
   { operand, tile, stride, count, source, place }: Staging,
@@ -40,35 +50,58 @@ function stage(
   const perRow = STEP / size;
   const chunk = readChunk(shader, operand, size, "staged", "source", "chunk");
   const quads = valuesOf(chunk);
+  const type = tile === "weight_tile" ? weightType(shader) : "f32";
   const store = (value: (quad: number) => string): Lines =>
-    quads.map((_, quad) => `${tile}[at + ${quad * stride}] = ${value(quad)};`);
+    quads.map((_, quad) => `${tile}[at + ${quad * stride}] = vec4<${type}>(${value(quad)});`);
   const copy = [chunk.lines, store((quad) => quads[quad])];
   const lines = code`
-    for (var task = (thread + ${threads - (busy % threads)}) % ${threads}; task < ${count * perRow}; task += ${threads}) {
       let line = task / ${perRow};
       let source = ${source};
       let chunk = step * ${perRow} + task % ${perRow};
       let at = task % ${perRow} * ${quads.length * stride} + ${place};
-      ${columns % STEP === 0 ? copy : [`if (chunk * ${size} < ${columns}) {`, copy, "} else {", store(() => "vec4(0.0)"), "}"]}
-    }`;
-  return [lines, busy + count * perRow];
+      ${columns % STEP === 0 ? copy : [`if (chunk * ${size} < ${columns}) {`, copy, "} else {", store(() => "vec4(0.0)"), "}"]}`;
+  return [eachTask(count * perRow, threads, busy, lines), busy + count * perRow];
 }
 
-function sectionTile(
-  shader: Shader,
-  kernel: LinearKernel,
-  index: number,
-  { threads_x, threads_y }: TiledGeometry,
-): SectionTile {
-  const { taps } = kernel.sections[index];
-  const section = declareSection(shader, kernel, index);
-  const { inputRow, weightRow } = section;
+/** How a section's results are dealt out to threads. A weight's `place` is that of its row in the tile, for thread 0. */
+export function tileShapeOf({ taps }: Section, { threads_x, threads_y }: TiledGeometry) {
   const items = range(Math.floor(MAX_TAPS / taps.length));
   const rows = range(THREAD_ROWS);
   const columns = items.length * threads_x;
-  const [inputStride, weightStride] = [threads_y * THREAD_ROWS, threads_x * MAX_TAPS];
-  const weights = items.flatMap((item) =>
-    taps.map((_, tap) => ({ name: `${item}_${tap}`, place: tap * columns + item * threads_x })),
+  const sums = rows.map((row) => items.map((item) => taps.map((_, tap) => `sum${row}_${item}_${tap}`)));
+  return {
+    rows,
+    columns,
+    inputStride: threads_y * THREAD_ROWS,
+    weightStride: threads_x * MAX_TAPS,
+    weights: items.flatMap((item) =>
+      taps.map((_, tap) => ({ tap, name: `${item}_${tap}`, place: tap * columns + item * threads_x })),
+    ),
+    start: [
+      `let x = thread % ${threads_x};`,
+      `let y = thread / ${threads_x} * ${THREAD_ROWS};`,
+      sums.flat(2).map((sum) => `var ${sum} = 0.0;`),
+    ],
+    finish: (section: SectionCode): Lines => finishTile(section, sums, "first_row + y", "first_column + x", threads_x),
+  };
+}
+
+/** Runs `body` for each `task` below `count`. `busy` threads already have work, and the next ones are taken first. */
+export function eachTask(count: number, threads: number, busy: number, body: Lines): Lines {
+  return [
+    `for (var task = (thread + ${threads - (busy % threads)}) % ${threads}; task < ${count}; task += ${threads}) {`,
+    body,
+    "}",
+  ];
+}
+
+function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geometry: TiledGeometry): SectionTile {
+  const { taps } = kernel.sections[index];
+  const section = declareSection(shader, kernel, index);
+  const { inputRow, weightRow } = section;
+  const { rows, columns, inputStride, weightStride, weights, start, finish } = tileShapeOf(
+    kernel.sections[index],
+    geometry,
   );
 
   const stagings: Staging[] = [
@@ -91,36 +124,35 @@ function sectionTile(
   ];
   let busy = 0;
   const staged = stagings.map((staging) => {
-    const [lines, after] = stage(shader, staging, threads_x * threads_y, busy);
+    const [lines, after] = stage(shader, staging, geometry.threads_x * geometry.threads_y, busy);
     busy = after;
     return lines;
   });
 
-  const sums = rows.map((row) => items.map((item) => taps.map((_, tap) => `sum${row}_${item}_${tap}`)));
   const body = code`
-    let x = thread % ${threads_x};
-    let y = thread / ${threads_x} * ${THREAD_ROWS};
-    ${sums.flat(2).map((sum) => `var ${sum} = 0.0;`)}
+    ${start}
     for (var step = 0; step < ${Math.ceil(kernel.operands[kernel.input].columns / STEP)}; step++) {
       ${staged}
       workgroupBarrier();
       for (var quad = 0; quad < ${QUADS}; quad++) {
         ${rows.map((row) => `let x${row} = input_tile[quad * ${inputStride} + y + ${row}];`)}
-        ${weights.map(({ name, place }) => `let w${name} = weight_tile[quad * ${weightStride} + x + ${place}];`)}
+        ${weights.map(({ name, place }) => `let w${name} = vec4<f32>(weight_tile[quad * ${weightStride} + x + ${place}]);`)}
         ${rows.map((row) => weights.map(({ name }) => `sum${row}_${name} += dot(x${row}, w${name});`))}
       }
       workgroupBarrier();
     }
-    ${finishTile(section, sums, "first_row + y", "first_column + x", threads_x)}`;
+    ${finish(section)}`;
   return { columns, body };
 }
 
 export function tiledLinearShader(kernel: LinearKernel, geometry: TiledGeometry): WgslKernel {
   const { threads_x, threads_y } = geometry;
   const shader = linearShaderOf(kernel);
+  if (geometry.half_tiles && weightFormats(kernel).every((format) => format === "f16" || isPacked(format)))
+    shader.enable("f16");
   shader.declare("tiles", () => [
     `var<workgroup> input_tile: array<vec4<f32>, ${QUADS * threads_y * THREAD_ROWS}>;`,
-    `var<workgroup> weight_tile: array<vec4<f32>, ${QUADS * threads_x * MAX_TAPS}>;`,
+    `var<workgroup> weight_tile: array<vec4<${weightType(shader)}>, ${QUADS * threads_x * MAX_TAPS}>;`,
   ]);
   return finishLinear(shader, kernel, {
     header: `// Tiles of ${threads_y * THREAD_ROWS} activation rows by ${threads_x * MAX_TAPS} weight rows, ${STEP} deep.`,

@@ -124,18 +124,19 @@ function eachTileOfRun(
 /** The workgroups of one tile of `tileRows` rows, or of one run, are consecutive, section after section. */
 export function finishLinear(shader: Shader, kernel: LinearKernel, layout: LinearLayout): WgslKernel {
   const { header, workgroup, tileRows, tiles } = layout;
+  const hasSubgroups = shader.has("subgroups");
   let perTile = 0;
   const branches = tiles.map(({ columns, body }, index) => {
     const name = shader.declare(
       `section${index}`,
       () => code`
-      fn section${index}(first_row: i32, first_column: i32, thread: i32, rows: i32) {
+      fn section${index}(first_row: i32, first_column: i32, thread: i32, rows: i32${hasSubgroups ? ", subgroup: u32" : ""}) {
         ${body}
       }`,
     );
     const start = perTile;
     perTile += Math.ceil(kernel.sections[index].columns / columns);
-    return `${index > 0 ? "else " : ""}if (part < ${perTile}) { ${name}(first_row, (part - ${start}) * ${columns}, thread, rows); }`;
+    return `${index > 0 ? "else " : ""}if (part < ${perTile}) { ${name}(first_row, (part - ${start}) * ${columns}, thread, rows${hasSubgroups ? ", subgroup" : ""}); }`;
   });
   const { routing } = kernel;
   if (routing) {

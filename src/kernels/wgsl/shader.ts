@@ -27,12 +27,22 @@ export class Shader {
   readonly #kernel: KernelDescription;
   readonly #wide: ReadonlySet<number>;
   readonly #declarations = new Map<string, Lines>();
+  readonly #extensions = new Set<string>();
 
   /** `wideOperands` are read 16 bytes at a time. They are never written, since a write to a vector's part may race. */
   constructor(kernel: KernelDescription, wideOperands: readonly number[] = []) {
     this.#kernel = kernel;
     this.operands = kernel.operands;
     this.#wide = new Set(wideOperands.map((operand) => kernel.operands[operand].binding));
+  }
+
+  /** With `subgroups`, the main function also sees `subgroup`, which is their size. */
+  enable(extension: "f16" | "subgroups"): void {
+    this.#extensions.add(extension);
+  }
+
+  has(extension: "f16" | "subgroups"): boolean {
+    return this.#extensions.has(extension);
   }
 
   /** Adds a function or variable to the module, unless it is there already. */
@@ -66,11 +76,13 @@ export class Shader {
     const source = code`
       // ${name}
       ${header}
+      ${[...this.#extensions].map((extension) => `enable ${extension};`)}
       @group(0) @binding(0) var<uniform> dims: vec4<i32>;
       ${bindings}
       ${[...this.#declarations.values()]}
       @compute @workgroup_size(${workgroup})
       fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>,
+              ${this.has("subgroups") && "@builtin(subgroup_size) subgroup: u32,"}
               @builtin(local_invocation_index) local: u32) {
         let group = i32(id.y * grid.x + id.x);
         let thread = i32(local);

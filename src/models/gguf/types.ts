@@ -54,14 +54,48 @@ function moveFifthBits(from: DataView, at: number, { high }: Arrays, block: numb
   high[block] = word;
 }
 
-/** Moves 32 codes, each `width` bits from `shift` of a byte of its own, to be the run of number `run` in a plane. */
-function moveField(from: DataView, at: number, shift: number, width: number, plane: Int32Array, run: number): void {
-  const mask = ((1 << width) - 1) * 0x01010101;
-  for (let word = 0; word < width; word++) {
+/**
+ * A strip is 32 bytes that each have a code of several runs: of two runs of width 4, four of width 2 or eight of width 1.
+ * A plane has each run's codes together, so moving a strip is a transposition, by swaps of ever smaller fields.
+ */
+const swapLow = (a: number, b: number, mask: number, by: number): number => (a & mask) | ((b & mask) << by);
+const swapHigh = (a: number, b: number, mask: number, by: number): number => ((a >>> by) & mask) | (b & ~mask);
+const [NIBBLES, PAIRS] = [0x0f0f0f0f, 0x33333333];
+
+/** To the runs numbered `run` and `run + step`. */
+function moveStripOfFour(from: DataView, at: number, plane: Int32Array, run: number, step = 1): void {
+  for (let word = 0; word < 4; word++) {
+    const a = from.getInt32(at + 4 * word, true);
+    const b = from.getInt32(at + 4 * word + 16, true);
+    plane[4 * run + word] = swapLow(a, b, NIBBLES, 4);
+    plane[4 * (run + step) + word] = swapHigh(a, b, NIBBLES, 4);
+  }
+}
+
+function moveFourBitCodes(from: DataView, at: number, plane: Int32Array, block: number): void {
+  for (let strip = 0; strip < 4; strip++) moveStripOfFour(from, at + 32 * strip, plane, 8 * block + 2 * strip);
+}
+
+function moveTwoBitCodes(from: DataView, at: number, plane: Int32Array, block: number): void {
+  for (let part = 0; part < 4; part++) {
+    const source = at + 32 * (part >> 1) + 4 * (part & 1);
+    const target = 16 * block + 8 * (part >> 1) + (part & 1);
+    const a = from.getInt32(source, true);
+    const b = from.getInt32(source + 8, true);
+    const c = from.getInt32(source + 16, true);
+    const d = from.getInt32(source + 24, true);
+    plane[target] = swapLow(swapLow(a, c, NIBBLES, 4), swapLow(b, d, NIBBLES, 4), PAIRS, 2);
+    plane[target + 2] = swapHigh(swapLow(a, c, NIBBLES, 4), swapLow(b, d, NIBBLES, 4), PAIRS, 2);
+    plane[target + 4] = swapLow(swapHigh(a, c, NIBBLES, 4), swapHigh(b, d, NIBBLES, 4), PAIRS, 2);
+    plane[target + 6] = swapHigh(swapHigh(a, c, NIBBLES, 4), swapHigh(b, d, NIBBLES, 4), PAIRS, 2);
+  }
+}
+
+function moveOneBitCodes(from: DataView, at: number, plane: Int32Array, block: number): void {
+  for (let run = 0; run < 8; run++) {
     let bits = 0;
-    for (let quad = word; quad < 8; quad += width)
-      bits |= ((from.getInt32(at + 4 * quad, true) >>> shift) & mask) << (quad - word);
-    plane[width * run + word] = bits;
+    for (let quad = 0; quad < 8; quad++) bits |= ((from.getInt32(at + 4 * quad, true) >>> run) & 0x01010101) << quad;
+    plane[8 * block + run] = bits;
   }
 }
 
@@ -87,12 +121,6 @@ function moveSixBitFactors(from: DataView, at: number, to: Arrays, block: number
     subScales[first + 8] = (later & 15) | ((scale >> 6) << 4);
     subScales[first + 9] = -((later >> 4) | ((bias >> 6) << 4));
   }
-}
-
-/** 256 codes of this width lie in strips of 32 bytes, each holding as many runs as fit in a byte. */
-function moveStrips(from: DataView, at: number, width: number, plane: Int32Array, block: number): void {
-  for (let run = 0; run < 8; run++)
-    moveField(from, at + 32 * ((run * width) >> 3), (run * width) & 7, width, plane, 8 * block + run);
 }
 
 const moveFourBits: BlockMover = (from, at, to, block) => {
@@ -128,12 +156,12 @@ const PACKED: Record<string, Encoding> = {
       to.subScales[32 * block + 2 * group] = factors & 15;
       to.subScales[32 * block + 2 * group + 1] = -(factors >> 4);
     }
-    moveStrips(from, at + 16, 2, to.low, block);
+    moveTwoBitCodes(from, at + 16, to.low, block);
     moveScaleAndBias(from, at + 80, to, block);
   }),
   Q3_K: packed({ bits: 3, groupSize: 256, bias: false, zeroPoint: 4, subGroupSize: 16 }, 110, (from, at, to, block) => {
-    moveStrips(from, at, 1, to.high, block);
-    moveStrips(from, at + 32, 2, to.low, block);
+    moveOneBitCodes(from, at, to.high, block);
+    moveTwoBitCodes(from, at + 32, to.low, block);
     for (let group = 0; group < 16; group++) {
       const low = (from.getUint8(at + 96 + (group & 7)) >> (4 * (group >> 3))) & 15;
       const high = (from.getUint8(at + 104 + (group & 3)) >> (2 * (group >> 2))) & 3;
@@ -143,21 +171,21 @@ const PACKED: Record<string, Encoding> = {
   }),
   Q4_K: packed({ bits: 4, groupSize: 256, bias: true, subGroupSize: 32 }, 144, (from, at, to, block) => {
     moveSixBitFactors(from, at, to, block);
-    moveStrips(from, at + 16, 4, to.low, block);
+    moveFourBitCodes(from, at + 16, to.low, block);
   }),
   Q5_K: packed({ bits: 5, groupSize: 256, bias: true, subGroupSize: 32 }, 176, (from, at, to, block) => {
     moveSixBitFactors(from, at, to, block);
-    moveStrips(from, at + 16, 1, to.high, block);
-    moveStrips(from, at + 48, 4, to.low, block);
+    moveOneBitCodes(from, at + 16, to.high, block);
+    moveFourBitCodes(from, at + 48, to.low, block);
   }),
   Q6_K: packed(
     { bits: 6, groupSize: 256, bias: false, zeroPoint: 32, subGroupSize: 16 },
     210,
     (from, at, to, block) => {
-      // Its low bits lie in strips of 64 bytes.
-      for (let run = 0; run < 8; run++)
-        moveField(from, at + 64 * (run >> 2) + 32 * (run & 1), 2 * (run & 2), 4, to.low, 8 * block + run);
-      moveStrips(from, at + 128, 2, to.high, block);
+      // Its strips of low bits hold runs that are two apart.
+      for (let strip = 0; strip < 4; strip++)
+        moveStripOfFour(from, at + 32 * strip, to.low, 8 * block + 2 * (strip & 2) + (strip & 1), 2);
+      moveTwoBitCodes(from, at + 128, to.high, block);
       for (let group = 0; group < 16; group++) to.subScales[16 * block + group] = from.getInt8(at + 192 + group);
       moveScale(from, at + 208, to, block);
     },

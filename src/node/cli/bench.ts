@@ -1,9 +1,12 @@
 import type { Prompter } from "../../engine/generation/prompter.js";
 import type { GenerationStats } from "../../engine/generation/reply.js";
 import { median } from "../../engine/measure.js";
+import { measureCeilings } from "../../engine/tuning/ceilings.js";
+import { profileKernels, syntheticPrompt } from "../../engine/tuning/kernel-profile.js";
 import { PlanrunError } from "../../host/errors.js";
 import { deviceName } from "../../host/profile.js";
 import { formatBytes } from "../../host/text.js";
+import { kernelTable } from "./kernel-table.js";
 import { printJson } from "./terminal.js";
 import { type ModelFlags, withSession } from "./with-session.js";
 
@@ -11,17 +14,13 @@ interface BenchFlags extends ModelFlags {
   readonly promptTokens: number;
   readonly maxTokens: number;
   readonly runs: number;
+  readonly profileKernels?: boolean;
   readonly json?: boolean;
-}
-
-/** Token ids spread over the vocabulary, so that no tokenizer is needed. */
-export function benchPrompt(length: number, vocabularySize: number): number[] {
-  return Array.from({ length }, (_, index) => (index * 7919 + 1) % vocabularySize);
 }
 
 export async function benchCommand(
   plan: string,
-  { model, locked, promptTokens, maxTokens, runs, json }: BenchFlags,
+  { model, locked, promptTokens, maxTokens, runs, json, profileKernels: profiled }: BenchFlags,
 ): Promise<void> {
   const beforeLoad = ({ contextTokens }: Prompter): void => {
     if (promptTokens + maxTokens <= contextTokens) return;
@@ -29,7 +28,7 @@ export async function benchCommand(
     throw new PlanrunError("context_exceeded", message, { hint: "lower --prompt-tokens or --max-tokens" });
   };
   await withSession(plan, { model, locked, beforeLoad }, async (session, signal) => {
-    const prompt = benchPrompt(promptTokens, session.prompter.vocabularySize);
+    const prompt = syntheticPrompt(promptTokens, session.prompter.vocabularySize);
     const options = {
       maxTokens,
       temperature: 0,
@@ -52,9 +51,16 @@ export async function benchCommand(
       prefill_tokens_per_second: median(rates.prefill),
       decode_tokens_per_second: median(rates.decode),
     };
+    const profile =
+      profiled &&
+      (await session.withSeat(async (seat) => ({
+        kernels: await profileKernels(seat.sequence, { prompt, decodeSteps: maxTokens - 1, runs, signal }),
+        ceilings: await measureCeilings(seat.device),
+      })));
     const { device, fallbacks } = session;
     const software = device.device.startsWith("software:");
-    if (json) return printJson({ device, software_adapter: software, fallbacks, stats, runs: rates, tokens });
+    if (json)
+      return printJson({ device, software_adapter: software, fallbacks, stats, runs: rates, tokens, ...profile });
     const summary = (values: number[]): string =>
       `${median(values).toFixed(1)} tokens/s (${Math.min(...values).toFixed(1)} to ${Math.max(...values).toFixed(1)})`;
     console.log(
@@ -67,5 +73,6 @@ export async function benchCommand(
     console.log(
       `memory      ${formatBytes(stats.device_peak_bytes)} on the device, ${formatBytes(stats.device_weight_peak_bytes)} of it weights`,
     );
+    if (profile) console.log(kernelTable(profile.kernels, profile.ceilings));
   });
 }

@@ -95,8 +95,19 @@ function buildProgram(): Command {
     .option("--prompt-tokens <count>", "the length of the prompt", count, 128)
     .option("--max-tokens <count>", "the tokens to generate", count, 32)
     .option("--runs <count>", "timed runs, after one to warm up", count, 3)
+    .option("--profile-kernels", "add each kernel's time and rates, beside the device's measured ceilings")
     .option("--json", "print one JSON document")
     .action(async (plan, flags) => (await import("./bench.js")).benchCommand(plan, flags));
+
+  modelCommand(program, "tune", "time kernel geometries on this device, and save the fastest in a profile")
+    .requiredOption(
+      "--save-profile <file>",
+      "the profile to write; of one that exists, only this device's geometries change",
+    )
+    .option("--prompt-tokens <count>", "the length of the prompt, and so the depth of decode, to tune for", count, 256)
+    .option("--runs <count>", "timed runs of each candidate", count, 3)
+    .option("--json", "print one JSON document")
+    .action(async (plan, flags) => (await import("./tune.js")).tuneCommand(plan, flags));
 
   modelCommand(
     program,

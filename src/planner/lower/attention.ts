@@ -50,11 +50,20 @@ export function lowerAttention(step: StepGraph, block: AttentionBlock, x: Tensor
     const normed = step.norm(norm, split(projection, heads));
     return rotary ? graph.apply("rope", [normed, anglesOf(step, rotary)], { adjacent: rotary.adjacent }) : normed;
   };
-  const shape = [cacheCapacity(block, step.options), kvHeads, kvFormat === "f16" ? roundUp(headSize, 2) : headSize];
+  const cached = (use: string, heads: Tensor): Tensor => {
+    const stored = kvFormat === "q8" ? graph.apply("pack_bytes", [heads]) : heads;
+    const width = roundUp(stored.shape[2] as number, kvFormat === "f16" ? 2 : 1);
+    return step.remember(
+      `${name}.${use}`,
+      [cacheCapacity(block, step.options), kvHeads, width],
+      kvFormat === "q8" ? "i32" : kvFormat,
+      stored,
+    );
+  };
 
   const queries = rotated(block.query, block.heads, block.queryNorm);
-  const keys = step.remember(`${name}.keys`, shape, kvFormat, rotated(block.key, kvHeads, block.keyNorm));
-  const values = step.remember(`${name}.values`, shape, kvFormat, split(block.value, kvHeads));
+  const keys = cached("keys", rotated(block.key, kvHeads, block.keyNorm));
+  const values = cached("values", split(block.value, kvHeads));
   const attrs = { scale: block.scale, ...(window !== undefined && window < contextTokens ? { window } : {}) };
   const attended = graph.apply("attention", [queries, keys, values, step.slots, step.positions], attrs);
   const mixed = graph.reshape(attended, ["rows", block.heads * headSize]);

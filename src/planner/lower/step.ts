@@ -9,7 +9,7 @@ export interface LoweringOptions {
   readonly sequences: number;
   /** The most rows of one sequence in one step, which a window's ring must have room for. */
   readonly maxRows: number;
-  readonly kvFormat: "f32" | "f16";
+  readonly kvFormat: "f32" | "f16" | "q8";
   /** Activations that become outputs too, with one row for each token. */
   readonly inspect?: readonly string[];
   /** How a weight is stored on the device. Default: as the checkpoint has it. */

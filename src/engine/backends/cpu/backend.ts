@@ -4,10 +4,10 @@ import type { Host } from "../../../host/host.js";
 import type { DeviceProfile } from "../../../host/profile.js";
 import { type Kernel, rowCount } from "../../../kernels/kernel.js";
 import { evaluateKernel } from "../../../kernels/reference/evaluate.js";
-import { generateWasm, hotBinding, type WasmDescription } from "../../../kernels/wasm/index.js";
+import { generateWasm, hotBinding } from "../../../kernels/wasm/index.js";
 import { accessorSource, type WasmPhase } from "../../../kernels/wasm/module.js";
 import type { Region } from "../../../planner/program.js";
-import type { Backend, BufferRange, Read } from "../backend.js";
+import type { Backend, BufferRange, Read, SubmitOptions } from "../backend.js";
 import { Banks, type CpuBuffer } from "./banks.js";
 import type { Task } from "./board.js";
 import { ThreadPool } from "./pool.js";
@@ -21,8 +21,8 @@ interface BoundKernel {
   readonly kernel: Kernel;
   readonly buffers: readonly BufferRange<CpuBuffer>[];
   readonly addresses: readonly number[];
-  /** Absent for a kernel that runs in JavaScript. */
-  readonly installed?: { readonly phases: readonly WasmPhase[]; readonly firstFunction: number };
+  readonly installed: { readonly phases: readonly WasmPhase[]; readonly firstFunction: number };
+  last?: { readonly rows: number; readonly tasks: readonly Task[] };
 }
 
 /** In nanoseconds. A shorter chunk costs more to hand out than it saves; a longer one holds the event loop. */
@@ -39,14 +39,16 @@ function cached<T>(cache: Map<string, T>, key: string, create: () => T): T {
 }
 
 class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
+  readonly #host: Host;
   readonly #threads: number;
   readonly #relaxedSimd: boolean;
   #pool: ThreadPool | undefined;
   #banks: Banks | undefined;
   readonly #code = new Map<string, Code>();
-  readonly #installed = new Map<string, NonNullable<BoundKernel["installed"]>>();
+  readonly #installed = new Map<string, BoundKernel["installed"]>();
 
   constructor(host: Host, profile: DeviceProfile, onNotice?: (message: string) => void) {
+    this.#host = host;
     const threads = profile.threads ?? 1;
     this.#threads = host.cpu.sharedMemory ? threads : 1;
     if (!host.cpu.sharedMemory) onNotice?.("shared memory is not available here, so the cpu device runs on one thread");
@@ -61,7 +63,11 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
   }
 
   async createBuffer(region: Region, beside?: CpuBuffer): Promise<CpuBuffer> {
-    return this.#live().banks.allocate(region, beside);
+    const { banks } = this.#live();
+    const buffer = banks.allocate(region, beside);
+    // Weights are all touched, so huge pages waste nothing on them.
+    if (region.kind === "weight") await this.#host.cpu.preferHugePages?.(banks.view(buffer, 0, region.bytes));
+    return buffer;
   }
 
   destroyBuffer(buffer: CpuBuffer): void {
@@ -69,16 +75,19 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
   }
 
   write(buffer: CpuBuffer, offset: number, bytes: Uint8Array): void {
-    this.#live().banks.view(buffer, offset, bytes.length).set(bytes);
+    this.view(buffer, offset, bytes.length).set(bytes);
+  }
+
+  view(buffer: CpuBuffer, offset: number, bytes: number): Uint8Array {
+    return this.#live().banks.view(buffer, offset, bytes);
   }
 
   /** Compiles for the usual case, with every binding in one memory. `bind` compiles for any other. */
   async compile(kernel: Kernel): Promise<Kernel> {
-    if (kernel.kind !== "sample")
-      this.#codeOf(
-        kernel,
-        kernel.writable.map(() => 0),
-      );
+    this.#codeOf(
+      kernel,
+      kernel.writable.map(() => 0),
+    );
     return kernel;
   }
 
@@ -93,7 +102,6 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
 
   bind(kernel: Kernel, buffers: readonly BufferRange<CpuBuffer>[]): BoundKernel {
     const addresses = buffers.map(({ buffer, offset }) => buffer.offset + offset);
-    if (kernel.kind === "sample") return { kernel, buffers, addresses };
     const homes = buffers.map(({ buffer }) => buffer.bank);
     const banks = [...new Set([homes[hotBinding(kernel)], ...homes])];
     const installed = cached(this.#installed, `${kernel.key} ${homes}`, () => {
@@ -114,25 +122,28 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
     return { kernel, buffers, addresses, installed };
   }
 
-  async submit(steps: readonly BoundKernel[], dims: Int32Array, reads: readonly Read<CpuBuffer>[]): Promise<void> {
+  async submit(
+    steps: readonly BoundKernel[],
+    dims: Int32Array,
+    reads: readonly Read<CpuBuffer>[],
+    { times }: SubmitOptions<CpuBuffer>,
+  ): Promise<void> {
     const { pool, banks } = this.#live();
     const view = ({ buffer, offset, bytes }: BufferRange<CpuBuffer>): Uint8Array => banks.view(buffer, offset, bytes);
     const tasks: Task[] = [];
-    for (const { kernel, buffers, addresses, installed } of steps) {
-      const rows = rowCount(kernel.rows, dims);
-      if (!installed) {
-        await pool.run(tasks.splice(0));
-        evaluateKernel(kernel, buffers.map(view), rows);
-        continue;
-      }
-      for (const [index, phase] of installed.phases.entries()) {
-        const [units, time] = [phase.units(rows), phase.nanoseconds(rows)];
-        const shared = this.#threads === 1 ? 1 : Math.min(time / SHORTEST_CHUNK, this.#threads * CHUNKS_PER_THREAD);
-        const chunks = Math.min(units, Math.ceil(Math.max(1, shared, time / LONGEST_CHUNK)));
-        tasks.push({ functionIndex: installed.firstFunction + index, units, chunks, rows, addresses });
-      }
+    await pool.yieldTurn();
+    for (let index = 0; index < steps.length; index++) {
+      const step = steps[index];
+      const rows = rowCount(step.kernel.rows, dims);
+      const started = times && performance.now();
+      tasks.push(...this.#tasksOf(step, rows));
+      // The rest of sampling is branchy code, which JavaScript does as well.
+      const samples = step.kernel.kind === "sample";
+      if (times || samples) await pool.run(tasks.splice(0));
+      if (samples) evaluateKernel(step.kernel, step.buffers.map(view), rows, true);
+      if (times) times[index] = performance.now() - (started as number);
     }
-    if (tasks.length > 0) await pool.run(tasks);
+    await pool.run(tasks);
     for (const { source, target } of reads) target.set(view(source));
   }
 
@@ -143,12 +154,26 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
     await pool?.dispose();
   }
 
+  /** A step keeps its last tasks, since decode asks for the same ones for every token. */
+  #tasksOf(step: BoundKernel, rows: number): readonly Task[] {
+    const { installed, addresses, last } = step;
+    if (last?.rows === rows) return last.tasks;
+    const tasks = installed.phases.map((phase, index) => {
+      const [units, time] = [phase.units(rows), phase.nanoseconds(rows)];
+      const shared = this.#threads === 1 ? 1 : Math.min(time / SHORTEST_CHUNK, this.#threads * CHUNKS_PER_THREAD);
+      const chunks = Math.min(units, Math.ceil(Math.max(1, shared, time / LONGEST_CHUNK)));
+      return { functionIndex: installed.firstFunction + index, units, chunks, rows, addresses };
+    });
+    step.last = { rows, tasks };
+    return tasks;
+  }
+
   #live(): { pool: ThreadPool; banks: Banks } {
     if (!this.#pool || !this.#banks) throw new PlanrunError("device_lost", "the cpu device has been disposed");
     return { pool: this.#pool, banks: this.#banks };
   }
 
-  #codeOf(kernel: WasmDescription & Kernel, banks: readonly number[]): Code {
+  #codeOf(kernel: Kernel, banks: readonly number[]): Code {
     return cached(this.#code, `${kernel.key} ${banks}`, () => {
       try {
         const { source, phases } = generateWasm(kernel, {

@@ -60,14 +60,13 @@ export class ThreadPool {
   }
 
   async run(tasks: readonly Task[]): Promise<void> {
-    await this.#yieldTurn();
     if (!this.#shared) return this.#runAlone(tasks);
     const { board, claimant } = this.#shared;
     for (let start = 0; start < tasks.length; start += MAX_PHASES) {
       post(board, tasks.slice(start, start + MAX_PHASES));
       for (let idle = 1; !isFinished(board); idle++) {
         if ((claimant.runOne(board[MESSAGES]) || idle % 64 === 0) && performance.now() > this.#turnEnd)
-          await this.#yieldTurn();
+          await this.yieldTurn();
       }
       if (Atomics.load(board, FAILED)) this.#fail(claimant.error ?? "a trap on another thread");
     }
@@ -91,12 +90,12 @@ export class ThreadPool {
         } catch (error) {
           this.#fail(error);
         }
-        if (performance.now() > this.#turnEnd) await this.#yieldTurn();
+        if (performance.now() > this.#turnEnd) await this.yieldTurn();
       }
     }
   }
 
-  async #yieldTurn(): Promise<void> {
+  async yieldTurn(): Promise<void> {
     await this.#host.yieldToEventLoop();
     if (this.#failure) throw this.#failure;
     this.#turnEnd = performance.now() + TURN;

@@ -1,26 +1,17 @@
-import { type ErrorCode, messageOf, PlanrunError } from "../../host/errors.js";
-import type { Host } from "../../host/host.js";
-import { DEFAULT_LIMITS, type DeviceProfile, deviceName, limitOf } from "../../host/profile.js";
-import { formatBytes } from "../../host/text.js";
-import { type Kernel, rowCount } from "../../kernels/kernel.js";
-import { generateWgsl } from "../../kernels/wgsl/index.js";
-import type { Region, RegionKind } from "../../planner/program.js";
-import type { Backend, BufferRange, Read } from "./backend.js";
+import { type ErrorCode, messageOf, PlanrunError } from "../../../host/errors.js";
+import type { Host } from "../../../host/host.js";
+import { DEFAULT_LIMITS, type DeviceProfile, deviceName, limitOf } from "../../../host/profile.js";
+import { formatBytes } from "../../../host/text.js";
+import { type Kernel, rowCount } from "../../../kernels/kernel.js";
+import { generateWgsl } from "../../../kernels/wgsl/index.js";
+import type { Region } from "../../../planner/program.js";
+import type { Backend, BufferRange, Read, SubmitOptions } from "../backend.js";
+import { MOST_TIMED_STEPS, StepTimer } from "./timer.js";
+import { COMPUTE_STAGE, MAP_READ, USAGES } from "./usage.js";
 
-/** The specification's values. Node has no GPUBufferUsage global, and planrun adds none. */
-const [MAP_READ, COPY_SRC, COPY_DST, UNIFORM, STORAGE] = [0x1, 0x4, 0x8, 0x40, 0x80];
-const COMPUTE_STAGE = 0x4;
-
-const USAGES: Record<RegionKind, number> = {
-  weight: STORAGE | COPY_DST,
-  table: STORAGE | COPY_DST,
-  input: STORAGE | COPY_DST,
-  state: STORAGE | COPY_DST | COPY_SRC,
-  arena: STORAGE | COPY_SRC,
-  scratch: STORAGE,
-  uniform: UNIFORM | COPY_DST,
-  readback: MAP_READ | COPY_DST,
-};
+const TIMESTAMPS = "timestamp-query";
+/** Enabled wherever the profile has them. */
+const USEFUL_FEATURES = [TIMESTAMPS, "subgroups", "shader-f16"];
 
 interface Pipeline {
   readonly kernel: Kernel;
@@ -37,12 +28,14 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
   readonly #host: Host;
   readonly #device: GPUDevice;
   readonly #maxGroups: number;
+  readonly #features: readonly string[];
   /** Once set, every call fails with it: after a dropped command buffer, a readback would return old data. */
   #failure: PlanrunError | undefined;
 
   constructor(host: Host, device: GPUDevice, profile: DeviceProfile) {
     this.#host = host;
     this.#device = device;
+    this.#features = profile.features;
     this.#maxGroups = limitOf(profile, "maxComputeWorkgroupsPerDimension");
     device.lost.then(({ reason, message }) => {
       this.#failure = new PlanrunError(
@@ -83,7 +76,7 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
 
   compile(kernel: Kernel): Promise<Pipeline> {
     const device = this.#device;
-    const { source, workgroups } = generateWgsl(kernel);
+    const { source, workgroups } = generateWgsl(kernel, this.#features);
     return this.#checked("compile_failed", `compiling ${kernel.name}`, async () => {
       // An "auto" layout would drop the bindings that a kernel does not use.
       const types = [
@@ -111,7 +104,16 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
     return { ...pipeline, group: this.#device.createBindGroup({ layout: pipeline.layout, entries }) };
   }
 
-  async submit(steps: readonly BoundPipeline[], dims: Int32Array, reads: readonly Read<GPUBuffer>[]): Promise<void> {
+  async submit(
+    steps: readonly BoundPipeline[],
+    dims: Int32Array,
+    reads: readonly Read<GPUBuffer>[],
+    { copy, times }: SubmitOptions<GPUBuffer>,
+  ): Promise<void> {
+    if (times) {
+      await this.#time(steps, dims, times);
+      return this.submit([], dims, reads, {});
+    }
     const staged = reads.map(({ source, staging, target }) => ({
       source,
       target,
@@ -124,7 +126,11 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
 
     await this.#checked("device_error", "running a step", () => {
       const encoder = this.#device.createCommandEncoder();
-      this.#encode(encoder, steps, dims);
+      if (copy) {
+        const { source, target } = copy;
+        encoder.copyBufferToBuffer(source.buffer, source.offset, target.buffer, target.offset, target.bytes);
+      }
+      this.#encode(encoder.beginComputePass(), steps, dims);
       for (const { source, buffer, offset } of staged)
         encoder.copyBufferToBuffer(source.buffer, source.offset, buffer, offset, source.bytes);
       this.#device.queue.submit([encoder.finish()]);
@@ -144,8 +150,28 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
     await this.#device.lost;
   }
 
-  #encode(encoder: GPUCommandEncoder, steps: readonly BoundPipeline[], dims: Int32Array): void {
-    const pass = encoder.beginComputePass();
+  /** By the device's own clock. Without one, each step is a submission, and its time includes the round trip. */
+  async #time(steps: readonly BoundPipeline[], dims: Int32Array, times: Float64Array): Promise<void> {
+    const device = this.#device;
+    const hasClock = device.features.has(TIMESTAMPS);
+    const most = hasClock ? MOST_TIMED_STEPS : 1;
+    for (let first = 0; first < steps.length; first += most) {
+      const some = steps.slice(first, first + most);
+      const started = performance.now();
+      await this.#checked("device_error", "timing a step", () => {
+        const encoder = device.createCommandEncoder();
+        const timer = hasClock ? new StepTimer(device, some.length) : undefined;
+        for (const [index, step] of some.entries())
+          this.#encode(encoder.beginComputePass(timer?.passOf(index)), [step], dims);
+        timer?.resolve(encoder);
+        device.queue.submit([encoder.finish()]);
+        return timer?.read(times.subarray(first, first + some.length)) ?? device.queue.onSubmittedWorkDone();
+      });
+      if (!hasClock) times[first] = performance.now() - started;
+    }
+  }
+
+  #encode(pass: GPUComputePassEncoder, steps: readonly BoundPipeline[], dims: Int32Array): void {
     for (const { kernel, pipeline, group, workgroups } of steps) {
       const count = workgroups(rowCount(kernel.rows, dims));
       const layers = Math.ceil(count / this.#maxGroups);
@@ -193,7 +219,10 @@ export async function openWebGpu(host: Host, profile: DeviceProfile, features: r
     const adapter = await entry.requestAdapter();
     const device = await adapter.requestDevice({
       requiredLimits: Object.fromEntries(names.map((name) => [name, limitOf(profile, name)])),
-      requiredFeatures: features as GPUFeatureName[],
+      requiredFeatures: [
+        ...features,
+        ...USEFUL_FEATURES.filter((name) => profile.features.includes(name)),
+      ] as GPUFeatureName[],
     });
     return new WebGpuBackend(host, device, profile);
   } catch (cause) {

@@ -1,0 +1,54 @@
+// llama.cpp as WebAssembly, in the Chromium that CHROMIUM names, or else the one on the PATH. The rates are wllama's own.
+import { createReadStream, existsSync } from "node:fs";
+import { createServer } from "node:http";
+import { availableParallelism } from "node:os";
+import { delimiter, join } from "node:path";
+import { fileURLToPath } from "node:url";
+import { chromium } from "playwright-core";
+import { CONTEXT_TOKENS, modelPath, NEW_TOKENS, PROMPT_TOKENS, promptOf } from "./workload.mjs";
+
+const onPath = process.env.PATH.split(delimiter).map((folder) => join(folder, "chromium"));
+const executablePath = process.env.CHROMIUM ?? onPath.find(existsSync);
+if (!executablePath) throw new Error("wllama needs Chromium: put it on the PATH, or set CHROMIUM");
+
+const packaged = (path) => fileURLToPath(new URL(`../node_modules/@wllama/wllama/esm/${path}`, import.meta.url));
+const FILES = new Map([
+  ["/wllama.js", [packaged("index.js"), "text/javascript"]],
+  ["/wllama.wasm", [packaged("wasm/wllama.wasm"), "application/wasm"]],
+  ["/model.gguf", [modelPath, "application/octet-stream"]],
+]);
+const server = createServer(({ url }, response) => {
+  const [path, type = "text/html"] = FILES.get(url) ?? [];
+  // Threads need a page that is isolated.
+  response.writeHead(200, {
+    "content-type": type,
+    "cross-origin-opener-policy": "same-origin",
+    "cross-origin-embedder-policy": "require-corp",
+  });
+  if (path) createReadStream(path).pipe(response);
+  else response.end("<!doctype html>");
+});
+await new Promise((ready) => server.listen(0, "127.0.0.1", ready));
+
+async function inPage({ prompt, newTokens, contextTokens, threads }) {
+  const { Wllama } = await import("/wllama.js");
+  const wllama = new Wllama({ default: "/wllama.wasm" }, { suppressNativeLog: true, skipVersionCheck: true });
+  // It would otherwise fetch a fallback build from a CDN.
+  wllama.setCompat(null);
+  const model = await (await fetch("/model.gguf")).blob();
+  await wllama.loadModel([model], { n_ctx: contextTokens, n_threads: threads, n_gpu_layers: 0 });
+  if (wllama.getNumThreads() !== threads) throw new Error("wllama did not get its threads");
+  const request = { temperature: 0, cache_prompt: false, ignore_eos: true };
+  await wllama.createCompletion({ ...request, prompt: prompt.slice(0, 32), max_tokens: 8 });
+  const { choices, timings } = await wllama.createCompletion({ ...request, prompt, max_tokens: newTokens });
+  const tokens = choices[0].text.match(/\d+/g).map(Number);
+  return { tokens, prefill: timings.prompt_per_second, decode: timings.predicted_per_second };
+}
+
+const browser = await chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
+const page = await browser.newPage();
+await page.goto(`http://127.0.0.1:${server.address().port}/`);
+const sizes = { newTokens: NEW_TOKENS, contextTokens: CONTEXT_TOKENS, threads: availableParallelism() };
+console.log(JSON.stringify(await page.evaluate(inPage, { prompt: promptOf(PROMPT_TOKENS), ...sizes })));
+await browser.close();
+server.close();

@@ -1,0 +1,116 @@
+// The benchmark's models: random Llamas with the shapes and tensor types of real ones, written on first use.
+import { existsSync } from "node:fs";
+import { fileURLToPath } from "node:url";
+import { floatToHalf } from "../dist/graph/half.js";
+import { writeAtomically } from "../dist/node/files.js";
+import { ggufFile } from "./gguf-writer.mjs";
+
+/** SmolLM2-135M's, and Llama 3.2 1B's. */
+const SMALL = { layers: 30, hidden: 576, mlp: 1536, heads: 9, kvHeads: 3, vocabulary: 49152 };
+const LARGE = { layers: 16, hidden: 2048, mlp: 8192, heads: 32, kvHeads: 8, vocabulary: 128256 };
+
+/** llama-quantize gives six bits to a tied embedding, and to two of the matrices of half the layers. */
+function mediumMix(use, layer) {
+  const isFavoured = layer < 2 || layer >= 14 || layer % 3 === 1;
+  return use === "token_embd" || (isFavoured && ["attn_v", "ffn_down"].includes(use)) ? "Q6_K" : "Q4_K";
+}
+
+const MODELS = {
+  "135M-Q4_0": [SMALL, () => "Q4_0"],
+  "135M-Q8_0": [SMALL, () => "Q8_0"],
+  "1B-Q4_K_M": [LARGE, mediumMix],
+};
+
+let state;
+function random() {
+  state ^= state << 13;
+  state ^= state >>> 17;
+  state ^= state << 5;
+  return state >>> 0;
+}
+
+/** The values and bytes of a block, and what to write over its random bytes so that its weights spread by about `size`. */
+const BLOCKS = {
+  Q4_0: [32, 18, (bytes, at, size) => bytes.writeUInt16LE(floatToHalf(size / 4.6), at)],
+  Q8_0: [
+    32,
+    34,
+    (bytes, at, size) => {
+      // No quantizer writes -128, and llama.cpp's kernels rely on that.
+      for (let code = at + 2; code < at + 34; code++) if (bytes[code] === 128) bytes[code] = 0;
+      bytes.writeUInt16LE(floatToHalf(size / 74), at);
+    },
+  ],
+  Q4_K: [
+    256,
+    144,
+    (bytes, at, size) => {
+      bytes.writeUInt16LE(floatToHalf(size / 400), at);
+      bytes.writeUInt16LE(floatToHalf((7.5 * size) / 400), at + 2);
+    },
+  ],
+  Q6_K: [256, 210, (bytes, at, size) => bytes.writeUInt16LE(floatToHalf(size / 1370), at + 208)],
+};
+
+function matrix(name, type, rows, columns) {
+  const [values, blockBytes, scale] = BLOCKS[type];
+  const words = new Uint32Array((rows * columns * blockBytes) / values / 4).map(random);
+  const bytes = Buffer.from(words.buffer);
+  for (let at = 0; at < bytes.length; at += blockBytes) scale(bytes, at, (random() & 64 ? 1 : -1) / Math.sqrt(columns));
+  return { name: `${name}.weight`, shape: [rows, columns], type, bytes };
+}
+
+function norm(name, length) {
+  const values = Float32Array.from({ length }, () => (48 + (random() % 32)) / 64);
+  return { name: `${name}.weight`, shape: [length], type: "F32", bytes: Buffer.from(values.buffer) };
+}
+
+function tensorsOf({ layers, hidden, mlp, heads, kvHeads, vocabulary }, typeOf) {
+  const keys = (kvHeads * hidden) / heads;
+  const shapes = {
+    attn_q: [hidden, hidden],
+    attn_k: [keys, hidden],
+    attn_v: [keys, hidden],
+    attn_output: [hidden, hidden],
+    ffn_gate: [mlp, hidden],
+    ffn_up: [mlp, hidden],
+    ffn_down: [hidden, mlp],
+  };
+  const inLayer = (_, layer) => [
+    ...["attn_norm", "ffn_norm"].map((use) => norm(`blk.${layer}.${use}`, hidden)),
+    ...Object.entries(shapes).map(([use, shape]) => matrix(`blk.${layer}.${use}`, typeOf(use, layer), ...shape)),
+  ];
+  return [
+    matrix("token_embd", typeOf("token_embd"), vocabulary, hidden),
+    ...Array.from({ length: layers }, inLayer).flat(),
+    norm("output_norm", hidden),
+  ];
+}
+
+function metadataOf({ layers, hidden, mlp, heads, kvHeads, vocabulary }) {
+  const bytes = Array.from({ length: 256 }, (_, byte) => `<0x${byte.toString(16).toUpperCase().padStart(2, "0")}>`);
+  const specials = ["<unk>", "<s>", "</s>", ...bytes];
+  return {
+    "general.architecture": "llama",
+    "llama.block_count": layers,
+    "llama.embedding_length": hidden,
+    "llama.feed_forward_length": mlp,
+    "llama.attention.head_count": heads,
+    "llama.attention.head_count_kv": kvHeads,
+    "llama.context_length": 8192,
+    "llama.attention.layer_norm_rms_epsilon": { f32: 1e-5 },
+    "llama.rope.freq_base": { f32: 100000 },
+    "tokenizer.ggml.model": "llama",
+    // A token's text gives its id, for an engine that returns only text.
+    "tokenizer.ggml.tokens": Array.from({ length: vocabulary }, (_, id) => specials[id] ?? `t${id}`),
+  };
+}
+
+/** The path of a model's GGUF file. */
+export async function benchModel(name) {
+  const path = fileURLToPath(new URL(`models/${name}.gguf`, import.meta.url));
+  const [shape, typeOf] = MODELS[name];
+  state = 20240229;
+  if (!existsSync(path)) await writeAtomically(path, ggufFile(metadataOf(shape), tensorsOf(shape, typeOf)));
+  return path;
+}

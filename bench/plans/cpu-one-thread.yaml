@@ -1,5 +1,0 @@
-schema_version: 4
-model: ../models/135m
-device: { backend: cpu, device: "cpu:0" }
-weight_transformation: { mode: affine, bits: 4, group_size: 32 }
-limits: { context_tokens: 512, threads: 1 }

@@ -1,0 +1,132 @@
+import type { Geometries, Phase, PhaseGeometry } from "../../host/profile.js";
+import type { Kernel } from "../../kernels/kernel.js";
+import type { Sequence } from "../generation/sequence.js";
+import { GREEDY } from "../generation/settings.js";
+import { median, relativeError } from "../measure.js";
+import type { Candidates } from "./candidates.js";
+import { type KernelFigures, profileKernels, type Workload } from "./kernel-profile.js";
+
+type Part = keyof PhaseGeometry;
+
+/** The model under other geometries, or nothing if the plan's limits do not allow them. It is freed after `use`. */
+export type Rebuild = <T>(geometries: Geometries, use: (sequence: Sequence) => Promise<T>) => Promise<T | undefined>;
+
+export interface TuningJob extends Workload {
+  /** The model under `geometries`, against which every candidate is timed in turn. */
+  readonly baseline: Sequence;
+  readonly geometries: Geometries;
+  readonly rebuild: Rebuild;
+  readonly candidates: Candidates;
+  readonly flights: readonly number[];
+  onRound?(done: number, total: number): void;
+  onNotice?(message: string): void;
+}
+
+export interface Change {
+  /** Such as `decode.linear`. */
+  readonly part: string;
+  readonly from: unknown;
+  readonly to: unknown;
+  /** Of that part alone. */
+  readonly speedup: number;
+}
+
+const PHASES = ["prefill", "decode"] as const;
+const KINDS: Readonly<Record<Part, Kernel["kind"]>> = {
+  linear: "linear",
+  attention: "attention",
+  reduce_threads: "reduce",
+  sample_threads: "sample",
+};
+/** A smaller gain is not told from noise. */
+const LEAST_SPEEDUP = 1.03;
+/** Above what rounding activations to 8 bits does, and far below what a wrong kernel gives. */
+const LOGIT_TOLERANCE = 0.1;
+
+/** The logits of prefill and of decode, with enough keys for every split to have some. */
+async function logitsOf(sequence: Sequence, { prompt }: Workload): Promise<Float32Array[]> {
+  const chunk = sequence.variant("prefill").dims.rows;
+  const run = async (phase: Phase, tokens: readonly number[]): Promise<Float32Array> =>
+    (await sequence.step(phase, tokens, GREEDY, { logits: true }))?.logits as Float32Array;
+  const all: Float32Array[] = [];
+  sequence.truncateFor(prompt, "none");
+  for (let start = 0; start < prompt.length; start += chunk)
+    all.push(await run("prefill", prompt.slice(start, start + chunk)));
+  return [...all, await run("decode", prompt.slice(0, 1))];
+}
+
+/** Timed in turn, so that a change in the machine's speed falls on both. */
+async function inTurn<T>(job: TuningJob, other: Sequence, time: (sequence: Sequence) => Promise<T>): Promise<T[][]> {
+  const pairs: T[][] = [];
+  while (pairs.length < job.runs) pairs.push([await time(job.baseline), await time(other)]);
+  return pairs;
+}
+
+/** It must have been faster every time. */
+function speedupOf(ratios: readonly number[]): number {
+  return ratios.every((ratio) => ratio > 1 && Number.isFinite(ratio)) ? median(ratios) : 0;
+}
+
+async function decodeMilliseconds(sequence: Sequence, { prompt, decodeSteps, signal }: Workload): Promise<number> {
+  signal?.throwIfAborted();
+  sequence.truncateFor(prompt, "none");
+  const started = performance.now();
+  for (let [token, left] = [prompt[0], decodeSteps]; left > 0; left--)
+    ({ token } = await sequence.decode(token, GREEDY, left - 1));
+  return performance.now() - started;
+}
+
+/**
+ * Each part of a geometry shapes one kind of kernel, so a round tries the next candidate for every part at once, and reads
+ * each one's time from the kernel profile. A round whose logits differ from the baseline's counts for nothing.
+ */
+export async function tune(job: TuningJob): Promise<{ geometries: Geometries; changes: Change[] }> {
+  const { geometries, candidates, rebuild } = job;
+  const parts = PHASES.flatMap((phase) =>
+    (Object.keys(KINDS) as Part[]).map((part) => ({ phase, part, values: candidates[phase][part] })),
+  );
+  const flights = job.flights.filter((count) => count !== (geometries.steps_in_flight ?? 1));
+  const rounds = Math.max(...parts.map(({ values }) => values.length));
+  const best = new Map<string, Change>();
+  const consider = (change: Change): void => {
+    if (change.speedup > (best.get(change.part)?.speedup ?? LEAST_SPEEDUP)) best.set(change.part, change);
+  };
+  const withParts = (choose: (entry: (typeof parts)[number]) => unknown): Geometries => {
+    const result = structuredClone(geometries);
+    for (const entry of parts)
+      Object.assign(result[entry.phase], { [entry.part]: choose(entry) ?? geometries[entry.phase][entry.part] });
+    return result;
+  };
+
+  const expected = await logitsOf(job.baseline, job);
+  for (let round = 0; round < rounds; round++) {
+    job.onRound?.(round, rounds + flights.length);
+    const pairs = await rebuild(
+      withParts(({ values }) => values[round]),
+      async (sequence) => {
+        const logits = await logitsOf(sequence, job);
+        if (logits.every((own, index) => relativeError(own, expected[index]) <= LOGIT_TOLERANCE))
+          return inTurn(job, sequence, (timed) => profileKernels(timed, { ...job, runs: 1 }));
+        job.onNotice?.(`the geometries of round ${round + 1} gave other logits, and were passed over`);
+        return undefined;
+      },
+    );
+    for (const { phase, part, values } of pairs ? parts.filter(({ values }) => round < values.length) : []) {
+      const spent = (kernels: readonly KernelFigures[]): number =>
+        kernels.reduce((sum, own) => sum + (own.phase === phase && own.kind === KINDS[part] ? own.milliseconds : 0), 0);
+      const speedup = speedupOf(pairs?.map(([before, after]) => spent(before) / spent(after)) ?? []);
+      consider({ part: `${phase}.${part}`, from: geometries[phase][part], to: values[round], speedup });
+    }
+  }
+  for (const [index, steps_in_flight] of flights.entries()) {
+    job.onRound?.(rounds + index, rounds + flights.length);
+    const pairs = await rebuild({ ...geometries, steps_in_flight }, (sequence) =>
+      inTurn(job, sequence, (timed) => decodeMilliseconds(timed, job)),
+    );
+    const speedup = pairs ? speedupOf(pairs.map(([before, after]) => before / after)) : 0;
+    consider({ part: "steps_in_flight", from: geometries.steps_in_flight ?? 1, to: steps_in_flight, speedup });
+  }
+  const tuned = withParts(({ phase, part }) => best.get(`${phase}.${part}`)?.to);
+  const steps_in_flight = (best.get("steps_in_flight")?.to as number | undefined) ?? geometries.steps_in_flight;
+  return { geometries: { ...tuned, steps_in_flight }, changes: [...best.values()] };
+}

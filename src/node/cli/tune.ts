@@ -1,0 +1,88 @@
+import { validateHere } from "../../engine/load.js";
+import { Placement } from "../../engine/placement.js";
+import { candidatesFor } from "../../engine/tuning/candidates.js";
+import { syntheticPrompt } from "../../engine/tuning/kernel-profile.js";
+import { type Rebuild, tune } from "../../engine/tuning/tune.js";
+import { PlanrunError } from "../../host/errors.js";
+import { type DeviceProfile, deviceName, findDevice, type Geometries, type Profile } from "../../host/profile.js";
+import { PlanError } from "../../plan/diagnostic.js";
+import { internalsOf } from "../../plan/execution-plan.js";
+import { readProfileFile } from "../../plan/files.js";
+import { contextTokensOf } from "../../planner/plan-model.js";
+import { targetOf } from "../../planner/target.js";
+import { checkProgram } from "../../validate/model.js";
+import { localMachine, NO_MODEL, resolveModel } from "../../validate/stages.js";
+import { demandSuitableModel } from "../../validate/validated.js";
+import { saveFile, statIfPresent } from "../files.js";
+import { nodeHost } from "../host.js";
+import { printJson } from "./terminal.js";
+import { type ModelFlags, withStatus } from "./with-session.js";
+
+interface TuneFlags extends ModelFlags {
+  readonly saveProfile: string;
+  readonly promptTokens: number;
+  readonly runs: number;
+  readonly json?: boolean;
+}
+
+const DECODE_STEPS = 12;
+
+/** Only the tuned device's geometries change. A profile that lacks the device gets it as this machine has it. */
+function withGeometries(profile: Profile, local: DeviceProfile, geometries: Geometries): Profile {
+  const own = findDevice(profile, local);
+  const devices = own ? profile.devices : [...profile.devices, local];
+  return {
+    ...profile,
+    devices: devices.map((device) => (device === (own ?? local) ? { ...device, geometries } : device)),
+  };
+}
+
+export async function tuneCommand(path: string, flags: TuneFlags): Promise<void> {
+  const { saveProfile, runs } = flags;
+  const existing = (await statIfPresent(saveProfile))?.size ? readProfileFile(nodeHost.disk, saveProfile) : undefined;
+  await withStatus(async (reporting, status) => {
+    const options = { ...reporting, locked: flags.locked };
+    const { plan } = await validateHere(nodeHost, path, options);
+    const { data, source } = internalsOf(plan);
+    const model = await resolveModel(nodeHost, plan, flags.model ?? true, options);
+    if (!model) throw new PlanError([source.locate(NO_MODEL)]);
+    demandSuitableModel(plan, model.graph);
+    const context = contextTokensOf(data, model.graph);
+    const decodeSteps = Math.min(DECODE_STEPS, context >> 1);
+    const prompt = syntheticPrompt(Math.min(flags.promptTokens, context - decodeSteps), model.graph.vocabularySize);
+    const { profile: machine } = await localMachine(nodeHost, plan);
+
+    const placement = await Placement.open(nodeHost, plan, model, options);
+    try {
+      const { spec, device, sequence: baseline, withProgram } = placement.seat;
+      if (spec.backend === "reference")
+        throw new PlanrunError("input_invalid", "the reference backend has no geometries to tune");
+      const rebuild: Rebuild = async (geometries, use) => {
+        const { program, findings } = checkProgram(data, model.graph, { ...device.profile, geometries }, machine, [
+          "device",
+        ]);
+        return program && findings.length === 0 ? withProgram(program, use) : undefined;
+      };
+      const { geometries, changes } = await tune({
+        ...reporting,
+        ...{ prompt, decodeSteps, runs, baseline, rebuild },
+        geometries: targetOf(device.profile).geometries,
+        candidates: candidatesFor(spec),
+        flights: spec.backend === "webgpu" ? [1, 2, 3] : [],
+        onRound: (done, total) => status.bar(done / total, `round ${done + 1} of ${total}`),
+      });
+      const profile = withGeometries(existing ?? machine, findDevice(machine, spec) as DeviceProfile, geometries);
+      await saveFile(saveProfile, `${JSON.stringify(profile, null, 2)}\n`);
+      status.clear();
+      if (flags.json) return printJson({ device: spec, geometries, changes });
+      for (const { part, to, speedup } of changes)
+        console.log(`${part.padEnd(24)}${speedup.toFixed(2)} times as fast with ${JSON.stringify(to)}`);
+      if (changes.length === 0) console.log("no candidate was faster");
+      console.log(
+        `${saveProfile} has the geometries of ${deviceName(spec)}. A plan uses them when its device_profile names that file.`,
+      );
+    } finally {
+      await placement.dispose();
+    }
+  });
+}
