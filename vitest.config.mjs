@@ -1,3 +1,4 @@
+import { resolve } from "node:path";
 import { defineConfig } from "vitest/config";
 
 // Dawn can abort in a worker thread, so each test file gets a process.
@@ -10,6 +11,16 @@ const shared = {
   restoreMocks: true,
 };
 
+// Tiny models take far longer to compile than to run, so lavapipe leaves out LLVM's optimizer, and keeps that code apart.
+const QUICK_DRIVER = { GALLIVM_PERF: "nopt", MESA_SHADER_CACHE_DIR: resolve("node_modules/.cache") };
+
+// The files that have more cases than the quick tests have time for.
+const SCALED = [
+  "tests/{kernels,property}/*.test.ts",
+  "tests/gguf/files.test.ts",
+  "tests/{families,models,pin,replay}.test.ts",
+];
+
 export default defineConfig({
   test: {
     globalSetup: "tests/support/setup.ts",
@@ -17,8 +28,24 @@ export default defineConfig({
     reporters: ["default", "./tests/support/skip-reporter.mjs"],
     slowTestThreshold: 10_000,
     projects: [
-      { test: { ...shared, name: "quick", include: ["tests/**/*.test.ts"], exclude: ["tests/long/**"] } },
-      { test: { ...shared, name: "long", include: ["tests/long/*.test.ts"], testTimeout: 600_000 } },
+      {
+        test: {
+          ...shared,
+          name: "quick",
+          env: QUICK_DRIVER,
+          include: ["tests/**/*.test.ts"],
+          exclude: ["tests/long/**"],
+        },
+      },
+      {
+        test: {
+          ...shared,
+          name: "long",
+          env: { PLANRUN_TEST_THOROUGH: "1" },
+          include: ["tests/long/*.test.ts", ...SCALED],
+          testTimeout: 600_000,
+        },
+      },
     ],
   },
 });

@@ -94,10 +94,14 @@ describe("generate", () => {
       status: 130,
       stderr: "",
     });
-    expect(await planrun(args, { onOutput: (child) => child.stdout.destroy() })).toMatchObject({
-      status: 0,
-      stderr: "",
-    });
+    const record = scratchFile("run.json", "");
+    expect(await planrun([...args, "--record", record], { onOutput: (child) => child.stdout.destroy() })).toMatchObject(
+      {
+        status: 0,
+        stderr: "",
+      },
+    );
+    expect(JSON.parse(readFileSync(record)).finish_reason).toBe("cancelled");
   });
 });
 

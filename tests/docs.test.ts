@@ -18,6 +18,7 @@ function project() {
   const cwd = join(scratchFolder(), "project");
   mkdirSync(join(cwd, "node_modules"), { recursive: true });
   symlinkSync(resolve("."), join(cwd, "node_modules/planrun"));
+  cpSync("README.md", join(cwd, "README.md"));
   for (const copy of ["plans", "../before/plans"]) cpSync("plans", join(cwd, copy), { recursive: true });
   return cwd;
 }
@@ -77,7 +78,7 @@ describe.each(["README.md", ...readdirSync("docs").map((name) => `docs/${name}`)
       await RUNNERS[language](example, cwd);
     const scripts = Object.keys(JSON.parse(readFileSync("package.json")).scripts);
     for (const [, script] of text.matchAll(/npm run ([\w:]+)/g)) expect(scripts).toContain(script);
-    expect([...text.matchAll(/\]\(([^)]+)\)/g)].filter(([, link]) => !existsSync(join(dirname(page), link)))).toEqual(
+    expect([...text.matchAll(/\]\(([^)#]+)/g)].filter(([, link]) => !existsSync(join(dirname(page), link)))).toEqual(
       [],
     );
   });

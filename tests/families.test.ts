@@ -2,15 +2,15 @@ import { readdirSync } from "node:fs";
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
 import { FAMILIES } from "../src/models/families/index.js";
-import { planrunJson } from "./support/cli.js";
+import { HARDWARE_GEOMETRIES } from "../src/planner/target.js";
 import { CPU, DEVICES, WEBGPU } from "./support/devices.js";
+import { THOROUGH } from "./support/effort.js";
 import { expectedOf, expectTransformers, FAMILY_FIXTURES, familyConfig, familyPath } from "./support/families.js";
-import { editedModel, GREEDY, logitsOf, planFile, withHeader, withKeys, withModel } from "./support/models.js";
+import { editedModel, GREEDY, logitsOf, withGeometries, withHeader, withKeys, withModel } from "./support/models.js";
 import { relativeError } from "./support/numbers.js";
 
 const FILES = readdirSync(familyPath(""));
 const FIXTURES = Object.entries(FAMILY_FIXTURES);
-const AFFINE = { mode: "affine", bits: 8, group_size: 32 };
 const EXACT = { limits: { kv_dtype: "f32" } };
 /** Between them, every kind of kernel. The long tests have the rest. */
 const ON_WEBGPU = ["gemma3_text-loud", "mixtral.gguf", "phi3", "qwen3_5_text"];
@@ -28,9 +28,14 @@ it("has a checkpoint and a GGUF file of every family", () => {
   ).toEqual([]);
 });
 
-describe.each(DEVICES)("on $backend", (device) => {
-  it.each(device === WEBGPU ? ON_WEBGPU : FILES)("%s matches transformers", (file) =>
-    expectTransformers(familyPath(file), expectedOf(file), { device, ...EXACT }, 1e-4),
+const SETUPS = [
+  ...DEVICES.map((device) => [device.backend, { device }]),
+  ...(THOROUGH ? [["webgpu with hardware geometries", withGeometries(HARDWARE_GEOMETRIES)]] : []),
+];
+
+describe.each(SETUPS)("on %s", (_, keys) => {
+  it.each(keys.device === WEBGPU && !THOROUGH ? ON_WEBGPU : FILES)("%s matches transformers", (file) =>
+    expectTransformers(familyPath(file), expectedOf(file), { ...keys, ...EXACT }, 1e-4),
   );
 });
 
@@ -87,25 +92,16 @@ it.each(FIXTURES.filter(([, { multimodal }]) => multimodal))(
   },
 );
 
-it.each(["mixtral", "qwen3_5_text", "phi3"])("%s runs with its matrices transformed", async (name) => {
-  const error = await errorOf(name, familyPath(name), { weight_transformation: AFFINE });
-  expect(error).toBeGreaterThan(1e-3);
-  expect(error).toBeLessThan(5e-2);
-});
-
-it("transforms experts, and leaves routers as floats", async () => {
-  const { weights } = await planrunJson([
-    "explain",
-    planFile({ weight_transformation: AFFINE }),
-    "--model",
-    familyPath("mixtral"),
-  ]);
-  const formatsOf = (part) => weights.filter(({ name }) => name.includes(part)).map(({ format }) => format);
-  expect([formatsOf("*.w1"), formatsOf("moe.gate")]).toEqual([
-    ["q8g32", "q8g32"],
-    ["bf16", "bf16"],
-  ]);
-});
+it.each(FIXTURES.filter(([, { affine }]) => affine))(
+  "%s at 4 bits equals its dequantized weights, with routers and taps as they were",
+  async (name, { prompt, affine }) => {
+    const weight_transformation = { mode: "affine", bits: 4, group_size: 32 };
+    expect(
+      relativeError(await logitsOf(familyPath(name), { ...EXACT, weight_transformation }, prompt), affine),
+    ).toBeLessThan(1e-2);
+    expect(relativeError(expectedOf(name).logits, affine)).toBeGreaterThan(0.1);
+  },
+);
 
 it.each(["mistral", "gemma3_text", "qwen3_5_text", "phi3"])(
   "%s gives a prompt the same logits whatever state an earlier one left",

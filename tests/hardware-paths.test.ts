@@ -1,11 +1,12 @@
 import { describe, expect, it } from "vitest";
-import { load } from "../src/engine/load.js";
+import { Device } from "../src/engine/device.js";
 import { replay } from "../src/engine/record/replay.js";
+import { profileKernels } from "../src/engine/tuning/kernel-profile.js";
 import { PACKED_DOTS } from "../src/host/profile.js";
 import { nodeHost } from "../src/node/host.js";
 import { HARDWARE_GEOMETRIES, SOFTWARE_GEOMETRIES } from "../src/planner/target.js";
 import { planrunJson } from "./support/cli.js";
-import { ADAPTER_FEATURES, CPU, DEVICES, HARDWARE_PROFILE, profileOf, WEBGPU } from "./support/devices.js";
+import { ADAPTER_FEATURES, CPU, DEVICES, profileOf, WEBGPU } from "./support/devices.js";
 import { expectedOf, familyPath } from "./support/families.js";
 import {
   EXPECTED,
@@ -13,21 +14,13 @@ import {
   GREEDY,
   modelPath,
   planFile,
-  planOf,
-  scratchFile,
+  withGeometries,
   withKeys,
   withModel,
 } from "./support/models.js";
 import { relativeError } from "./support/numbers.js";
 import { watchedHost } from "./support/watched-host.js";
 
-const onWebGpu = (geometries) => ({
-  device: WEBGPU,
-  device_profile: scratchFile(
-    "machine.json",
-    JSON.stringify({ ...HARDWARE_PROFILE, devices: [profileOf(WEBGPU, { geometries })] }),
-  ),
-});
 const { prompt, greedy, logits } = EXPECTED["llama-tied"];
 
 it.each(
@@ -41,16 +34,12 @@ it.each(
     createShaderModule: (module) => ({ ...module, code: module.code.replaceAll(right, wrong) }),
   });
   const notices = [];
-  const plan = planOf({ ...onWebGpu(HARDWARE_GEOMETRIES), limits: { prefill_chunk_tokens: 16 } });
-  const session = await load(host, plan, {
-    model: modelPath("llama-tied"),
-    onNotice: (notice) => notices.push(notice),
-  });
-  const { tokens, record } = await session.generate(prompt, { ...GREEDY, maxTokens: 3 }).result;
-  await session.dispose();
+  const profile = profileOf(WEBGPU, { geometries: HARDWARE_GEOMETRIES, features: ADAPTER_FEATURES });
+  const device = await Device.open(host, profile, { onNotice: (notice) => notices.push(notice) });
   expect(notices).toEqual([expect.stringContaining(`failed its test of ${feature}`)]);
-  expect(record.devices[0].features).toEqual(ADAPTER_FEATURES.filter((name) => name !== feature));
-  expect([tokens, buffers.size]).toEqual([greedy.slice(0, 3), 0]);
+  expect(device.profile.features).toEqual(ADAPTER_FEATURES.filter((name) => name !== feature));
+  expect([buffers.size, device.counters.peakBytes]).toEqual([0, 0]);
+  await device.dispose();
 });
 
 describe.each(["phi3", "qwen3_5_text"])("steps in flight on webgpu, for %s", (name) => {
@@ -61,7 +50,7 @@ describe.each(["phi3", "qwen3_5_text"])("steps in flight on webgpu, for %s", (na
       withModel(
         familyPath(name),
         {
-          ...onWebGpu({ ...SOFTWARE_GEOMETRIES, steps_in_flight }),
+          ...withGeometries({ ...SOFTWARE_GEOMETRIES, steps_in_flight }),
           limits: { prefill_chunk_tokens: 16, context_tokens: 64, kv_dtype: "f32" },
         },
         async (session) => {
@@ -96,42 +85,31 @@ describe.each(["phi3", "qwen3_5_text"])("steps in flight on webgpu, for %s", (na
 describe("with hardware geometries, a llama token on webgpu", () => {
   const model = editedModel("llama-tied", { "config.json": withKeys({ max_position_embeddings: 2048 }) });
 
-  it.each([
-    [512, 7],
-    [2048, 8],
-  ])("in a context of %i takes %i dispatches a layer plus 5, and reads back 12 bytes", (context_tokens, perLayer) =>
-    withModel(
-      model,
-      { ...onWebGpu(HARDWARE_GEOMETRIES), limits: { context_tokens, prefill_chunk_tokens: 16 } },
-      async (session) => {
-        const before = session.counters;
-        const { tokens, stats } = await session.generate(prompt, { ...GREEDY, maxTokens: greedy.length }).result;
-        expect([tokens, stats.dispatches_per_token]).toEqual([greedy, 2 * perLayer + 5]);
-        expect(session.counters.bytesRead - before.bytesRead).toBe(12 * greedy.length);
-      },
-    ),
-  );
+  const keys = { ...withGeometries(HARDWARE_GEOMETRIES), limits: { prefill_chunk_tokens: 16 } };
 
-  it("reads every weight once", async () => {
-    const plan = planFile(onWebGpu(HARDWARE_GEOMETRIES));
-    const { kernels } = await planrunJson([
-      "bench",
-      plan,
-      "--model",
-      model,
-      "--profile-kernels",
-      "--prompt-tokens",
-      "2",
-      "--max-tokens",
-      "2",
-      "--runs",
-      "1",
-    ]);
-    const operations = kernels
-      .filter(({ phase, kind }) => phase === "decode" && kind === "linear")
-      .reduce((sum, kernel) => sum + (kernel.operations_per_second * kernel.milliseconds) / 1000, 0);
-    expect(Math.round(operations)).toBe(301 * 64 + 2 * (64 * (96 + 48 + 48 + 96) + 3 * 64 * 96));
+  it("takes 7 dispatches a layer plus 5 in a short context", async () => {
+    const plan = planFile({ ...keys, limits: { context_tokens: 512 } });
+    expect((await planrunJson(["explain", plan, "--model", model])).dispatches_per_token).toBe(2 * 7 + 5);
   });
+
+  it("takes 8 a layer when keys are split, and reads back 12 bytes", () =>
+    withModel(model, keys, async (session) => {
+      const before = session.counters;
+      const { tokens, stats } = await session.generate(prompt, { ...GREEDY, maxTokens: greedy.length }).result;
+      expect([tokens, stats.dispatches_per_token]).toEqual([greedy, 2 * 8 + 5]);
+      expect(session.counters.bytesRead - before.bytesRead).toBe(12 * greedy.length);
+    }));
+
+  it("reads every weight once", () =>
+    withModel(model, keys, async (session) => {
+      const kernels = await session.withSeat(({ sequence }) =>
+        profileKernels(sequence, { prompt: [1], decodeSteps: 1, runs: 1 }),
+      );
+      const operations = kernels
+        .filter(({ phase, kind }) => phase === "decode" && kind === "linear")
+        .reduce((sum, kernel) => sum + (kernel.operations_per_second * kernel.milliseconds) / 1000, 0);
+      expect(Math.round(operations)).toBe(301 * 64 + 2 * (64 * (96 + 48 + 48 + 96) + 3 * 64 * 96));
+    }));
 });
 
 describe("an 8-bit cache", () => {

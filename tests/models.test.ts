@@ -2,14 +2,16 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { beforeEach, describe, expect, it, vi } from "vitest";
 import { floatToHalf, halfToFloat } from "../src/graph/half.js";
-import { CPU, DEVICES, HARDWARE_PROFILE, WEBGPU } from "./support/devices.js";
+import { HARDWARE_GEOMETRIES } from "../src/planner/target.js";
+import { CPU, DEVICES } from "./support/devices.js";
+import { THOROUGH } from "./support/effort.js";
 import {
   EXPECTED,
   editedModel,
   GREEDY,
   logitsOf,
   modelPath,
-  scratchFile,
+  withGeometries,
   withHeader,
   withKeys,
   withModel,
@@ -23,15 +25,11 @@ const errorOf = async (name, model, keys = {}) =>
 
 const SETUPS = [
   ...DEVICES.map((device) => [device.backend, { device }, ""]),
-  [
-    "webgpu with hardware geometries",
-    { device: WEBGPU, device_profile: scratchFile("hardware.json", JSON.stringify(HARDWARE_PROFILE)) },
-    "",
-  ],
+  ["webgpu with hardware geometries", withGeometries(HARDWARE_GEOMETRIES), ""],
   ["cpu without relaxed SIMD", { device: CPU }, "0"],
 ];
 
-describe.each(SETUPS)("on %s", (_, keys, relaxed) => {
+describe.each(SETUPS.filter(([, { device_profile }]) => THOROUGH || !device_profile))("on %s", (_, keys, relaxed) => {
   beforeEach(() => void vi.stubEnv("PLANRUN_RELAXED_SIMD", relaxed));
 
   it.each(NAMES)("%s gives transformers' logits and greedy tokens, over several prefill chunks", (name) =>

@@ -18,6 +18,7 @@ import { digestFile } from "../src/node/file-digest.js";
 import { loadModel } from "../src/node/index.js";
 import { planrun, planrunJson } from "./support/cli.js";
 import { CPU } from "./support/devices.js";
+import { runs } from "./support/effort.js";
 import { COMMIT, hubEnvironment, mockHub } from "./support/hub.js";
 import {
   EXPECTED,
@@ -107,7 +108,7 @@ it("one flipped bit in any file is caught and named, under --model too, and so i
         new RegExp(`^lock_mismatch .*: ${name} has changed`),
       );
     }),
-    { seed: 7, numRuns: 60 },
+    { seed: 7, numRuns: runs(20, 60) },
   );
   expect(
     await refusal(editedModel("llama-tied", { "generation_config.json": "{}", "chat_template.jinja": null })),

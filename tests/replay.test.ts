@@ -9,6 +9,7 @@ import { nodeHost } from "../src/node/host.js";
 import { ExecutionPlan, loadModel, PlanError } from "../src/node/index.js";
 import { planrun } from "./support/cli.js";
 import { CPU, WEBGPU } from "./support/devices.js";
+import { runs } from "./support/effort.js";
 import {
   EXPECTED,
   editedModel,
@@ -35,8 +36,8 @@ const recordOf = (options = SAMPLED) =>
 
 it.each(
   [
-    [CPU, 10],
-    [WEBGPU, 5],
+    [CPU, runs(3, 10)],
+    [WEBGPU, runs(1, 5)],
   ].map(([device, numRuns]) => ({ device, numRuns })),
 )("random plans, prompts and settings replay exactly in a fresh process, on $device.backend", ({ device, numRuns }) =>
   fc.assert(
@@ -133,7 +134,7 @@ it("one flipped bit in any model file is caught and named", async () => {
       const report = await replay(nodeHost, record, { model: editedModel("llama-tied", { [name]: flipBit(bit) }) });
       expect(report).toMatchObject({ matches: false, differences: [expect.stringContaining(`${name} has changed`)] });
     }),
-    { seed: 9, numRuns: 30 },
+    { seed: 9, numRuns: runs(10, 30) },
   );
 });
 

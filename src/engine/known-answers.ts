@@ -18,10 +18,10 @@ const TOLERANCE = 1e-4;
 
 const scrambled = (index: number): number => Math.imul(index + 1, 0x9e3779b1) >>> 24;
 
-/** Every block of 32 has the least and the greatest code, so quantizing changes nothing. */
+/** Every block has the greatest activation, and the least and greatest code, so quantizing changes nothing. */
 function operands(): { x: Float32Array; w: Float32Array } {
   return {
-    x: new Float32Array(ROWS * DEPTH).map((_, at) => (at % 32 === 0 ? 127 : (scrambled(3 * at) % 255) - 127) / 128),
+    x: new Float32Array(ROWS * DEPTH).map((_, at) => (at % 16 === 0 ? 127 : (scrambled(3 * at) % 255) - 127) / 128),
     w: new Float32Array(WIDTH * DEPTH).map((_, at) => ((at % 32 < 2 ? 15 * (at % 2) : scrambled(at) & 15) - 8) / 16),
   };
 }

@@ -4,7 +4,8 @@ import { afterAll, describe, expect, it } from "vitest";
 import { validatePlan } from "../../src/node/index.js";
 import fixture from "../fixtures/gguf.json";
 import { planrun, planrunJson } from "../support/cli.js";
-import { CPU, DEVICES } from "../support/devices.js";
+import { CPU, DEVICES, REFERENCE } from "../support/devices.js";
+import { THOROUGH } from "../support/effort.js";
 import { expectedOf, expectTransformers, familyPath } from "../support/families.js";
 import { ggufPath, MIXED_PARTS, patched, u32, u64 } from "../support/gguf.js";
 import { hubEnvironment, mockHub } from "../support/hub.js";
@@ -23,14 +24,16 @@ const [FIRST, SECOND] = MIXED_PARTS;
 const parts = MIXED_PARTS.map((name) => readFileSync(ggufPath(name)));
 const llama = readFileSync(familyPath("llama.gguf"));
 
-it.each(DEVICES)("a split file with a matrix of every type equals its dequantized weights on $backend", (device) =>
-  // The cpu backend rounds the activations of packed matrices to 8 bits.
-  expectTransformers(
-    ggufPath(FIRST),
-    fixture.mixed,
-    { device, limits: { kv_dtype: "f32" } },
-    device === CPU ? 5e-2 : 1e-4,
-  ),
+it.each(THOROUGH ? DEVICES : [REFERENCE, CPU])(
+  "a split file with a matrix of every type equals its dequantized weights on $backend",
+  (device) =>
+    // The cpu backend and a GPU round the activations of packed matrices to 8 bits.
+    expectTransformers(
+      ggufPath(FIRST),
+      fixture.mixed,
+      { device, limits: { kv_dtype: "f32" } },
+      device === CPU || device.device.startsWith("gpu:") ? 5e-2 : 1e-4,
+    ),
 );
 
 it("keeps weights packed, and chats with the file's own tokenizer, which is shorter than the vocabulary", () =>

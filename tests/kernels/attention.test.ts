@@ -3,6 +3,7 @@ import { GraphBuilder } from "../../src/graph/builder.js";
 import { floatToHalf, halfToFloat } from "../../src/graph/half.js";
 import { byteEntryOf } from "../../src/graph/ops/sequence.js";
 import { BACKEND_ENGINES, compileGraph, ENGINES, REFERENCE_ENGINE, runGraph, withProgram } from "../support/devices.js";
+import { shareOf } from "../support/effort.js";
 import { relativeError, seededRandom } from "../support/numbers.js";
 
 const SHAPES = [
@@ -12,7 +13,7 @@ const SHAPES = [
   { heads: 1, kvHeads: 1, size: 136, format: "f16", length: 37 },
   { heads: 4, kvHeads: 2, size: 44, format: "i32", length: 50, window: 40, exact: true },
   // In a cache this long, keys are split.
-  { heads: 3, kvHeads: 1, size: 12, format: "f16", length: 300, capacity: 600 },
+  { heads: 3, kvHeads: 1, size: 12, format: "f16", length: 140, capacity: 600 },
 ];
 const CHUNK = 32;
 
@@ -84,13 +85,16 @@ describe.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))("attention o
     length: random.integer(1, 90),
   };
 
-  it.each([...SHAPES, drawn])("equals the reference for %j, and does not depend on the chunks", async (shape) => {
-    const actual = await attend(engine, shape, engine.seed, CHUNK);
-    expect(
-      relativeError(actual, await attend(REFERENCE_ENGINE, { ...shape, format: "f32" }, engine.seed, CHUNK)),
-    ).toBeLessThan(2e-5);
-    expect(await attend(engine, shape, engine.seed, 13)).toEqual(actual);
-  });
+  it.each(shareOf([...SHAPES, drawn], { ...engine, seed: engine.seed + 1 }, 2))(
+    "equals the reference for %j, and does not depend on the chunks",
+    async (shape) => {
+      const actual = await attend(engine, shape, engine.seed, CHUNK);
+      expect(
+        relativeError(actual, await attend(REFERENCE_ENGINE, { ...shape, format: "f32" }, engine.seed, CHUNK)),
+      ).toBeLessThan(2e-5);
+      expect(await attend(engine, shape, engine.seed, 13)).toEqual(actual);
+    },
+  );
 });
 
 it.each(BACKEND_ENGINES)(

@@ -12,6 +12,7 @@ import {
   runGraph,
   withProgram,
 } from "../support/devices.js";
+import { shareOf } from "../support/effort.js";
 import { relativeError, seededRandom } from "../support/numbers.js";
 import { FORMATS, randomDepth, randomWeight } from "../support/weights.js";
 
@@ -31,7 +32,7 @@ function product(x, weight, depth) {
 describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine, seed })))(
   "linear on $name",
   (engine) => {
-    it.each(named)("multiplies by $name weights of a random shape", async ({ format, index }) => {
+    it.each(shareOf(named, engine, 4))("multiplies by $name weights of a random shape", async ({ format, index }) => {
       const random = seededRandom(100 * engine.seed + index);
       const [bound, width, depth] = [random.integer(1, 75), random.integer(1, 140), randomDepth(random, format)];
       const rows = random.integer(1, bound);
@@ -52,7 +53,7 @@ describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine,
       expect(relativeError(y.data, product(x, w.values, depth))).toBeLessThan(TOLERANCE);
     });
 
-    it("runs sections, taps and epilogues of mixed formats as one kernel", async () => {
+    it.each(shareOf([{}], engine, 2))("runs sections, taps and epilogues of mixed formats as one kernel", async () => {
       const random = seededRandom(engine.seed);
       const [rows, depth] = [random.integer(2, 11), 64];
       const widths = { a: 18, b: 37, c: 37, d: 5, e: 5, f: 5 };
@@ -79,7 +80,7 @@ describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine,
         expect(relativeError(actual[name].data, expected[name].data)).toBeLessThan(TOLERANCE);
     });
 
-    it.each([4, 16])("rotates packed projections with heads of %i", async (size) => {
+    it.each(shareOf([4, 16], engine, 2))("rotates packed projections with heads of %i", async (size) => {
       const random = seededRandom(size);
       const graph = new GraphBuilder();
       const product = graph.apply("linear", [graph.input("x", [2, 32]), graph.param("w", [5 * size, 32], FORMATS[3])]);
@@ -138,7 +139,7 @@ describe.each(PATH_ENGINES.map((engine, seed) => ({ ...engine, seed })))("linear
       ? FORMATS.slice(3).filter((_, index) => index % 2 === engine.seed % 2)
       : ["f16", FORMATS[8]];
 
-  it.each(formats.map((format) => [formatName(format), format]))(
+  it.each(shareOf(formats, engine, formats.length > 2 ? 1 : 2).map((format) => [formatName(format), format]))(
     "multiplies by %s weights in two sections",
     async (_, format) => {
       const random = seededRandom(engine.seed);

@@ -1,6 +1,6 @@
 import { describe, expect, it } from "vitest";
 import { GraphBuilder } from "../../src/graph/builder.js";
-import { BACKEND_ENGINES, compileGraph, ENGINES, REFERENCE_ENGINE, withProgram } from "../support/devices.js";
+import { compileGraph, ENGINES, REFERENCE_ENGINE, withProgram } from "../support/devices.js";
 import { relativeError, seededRandom } from "../support/numbers.js";
 
 const ROWS = 22;
@@ -51,7 +51,7 @@ function recur(engine, { keyHeads, heads, keySize, valueSize, taps, tiled }, chu
   });
 }
 
-describe.each([...new Set([...BACKEND_ENGINES.slice(1), ENGINES[2]])])(
+describe.each(ENGINES.filter(({ name }) => /(hardware|software|SIMD) decode/.test(name)))(
   "a convolution and the delta rule on $name",
   (engine) => {
     it.each([

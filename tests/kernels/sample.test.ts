@@ -3,6 +3,7 @@ import { GraphBuilder } from "../../src/graph/builder.js";
 import { DRAW_FIELDS, SETTING_FIELDS } from "../../src/graph/ops/sequence.js";
 import fixture from "../fixtures/ops.json";
 import { ENGINES, REFERENCE_ENGINE, runGraph } from "../support/devices.js";
+import { THOROUGH } from "../support/effort.js";
 import { seededRandom } from "../support/numbers.js";
 
 const GREEDY = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1 };
@@ -64,47 +65,54 @@ describe("the reference sampler", () => {
   );
 });
 
-describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine, seed })))(
-  "sample on $name",
-  (engine) => {
-    const vocabulary = 701;
-    const history = [5, 700, 5, 123, 64];
+// Sampling does not depend on the phase.
+describe.each(
+  [
+    REFERENCE_ENGINE,
+    ...ENGINES.filter(({ name }) => THOROUGH || /(hardware|unusual|SIMD) decode|unusual prefill/.test(name)),
+  ].map((engine, seed) => ({ ...engine, seed })),
+)("sample on $name", (engine) => {
+  const vocabulary = 1201;
+  const history = [5, 1200, 5, 123, 64];
 
-    it("chooses what the reference does, under random settings", async () => {
-      const random = seededRandom(engine.seed);
-      const logits = random
-        .floats(vocabulary, 6)
-        .map((value, token) => (history.includes(token) ? 6.5 - token / 500 : value));
-      const draws = Array.from({ length: 80 }, () => ({
-        temperature: random.pick([0, 0.3, 1, 4]),
-        topK: random.pick([0, 1, 7, 300, 5000]),
-        topP: random.pick([1, 0.95, 0.5, 0.01]),
-        minP: random.pick([0, 0, 0.2, 1]),
-        repetitionPenalty: random.pick([1, 1.4, 0.8]),
-        position: random.integer(0, 4),
-        seedLow: random.integer(0, 2 ** 32 - 1),
-        seedHigh: random.integer(0, 9),
-      }));
-      const tokens = await sample(engine, logits, history, draws);
-      expect(tokens).toEqual(await sample(REFERENCE_ENGINE, logits, history, draws));
-      expect(new Set(tokens).size).toBeGreaterThan(8);
-    });
+  it("chooses what the reference does, under random settings", async () => {
+    const random = seededRandom(engine.seed);
+    const logits = random
+      .floats(vocabulary, 6)
+      .map((value, token) => (history.includes(token) ? 6.5 - token / 900 : value));
+    const draws = Array.from({ length: 80 }, () => ({
+      temperature: random.pick([0, 0.3, 1, 4]),
+      topK: random.pick([0, 1, 7, 300, 5000]),
+      topP: random.pick([1, 0.95, 0.5, 0.01]),
+      minP: random.pick([0, 0, 0.2, 1]),
+      repetitionPenalty: random.pick([1, 1.4, 0.8]),
+      position: random.integer(0, 4),
+      seedLow: random.integer(0, 2 ** 32 - 1),
+      seedHigh: random.integer(0, 9),
+    }));
+    const tokens = await sample(engine, logits, history, draws);
+    expect(tokens).toEqual(await sample(REFERENCE_ENGINE, logits, history, draws));
+    expect(new Set(tokens).size).toBeGreaterThan(8);
+  });
 
-    it("gives the reference's checksum and best score, and another checksum if one bit of one logit changes", async () => {
-      const logits = seededRandom(9).floats(vocabulary);
-      const actual = await choices(engine, logits, history, [{}]);
-      expect(actual).toEqual(await choices(REFERENCE_ENGINE, logits, history, [{}]));
-      expect(new Float32Array(Int32Array.from(actual).buffer)[2]).toBe(Math.max(...logits));
-      new Int32Array(logits.buffer)[333] ^= 1;
-      expect((await choices(engine, logits, history, [{}]))[1]).not.toBe(actual[1]);
-    });
+  it("gives the reference's checksum and best score, and another checksum if one bit of one logit changes", async () => {
+    const logits = seededRandom(9).floats(vocabulary);
+    const actual = await choices(engine, logits, history, [{}]);
+    expect(actual).toEqual(await choices(REFERENCE_ENGINE, logits, history, [{}]));
+    expect(new Float32Array(Int32Array.from(actual).buffer)[2]).toBe(Math.max(...logits));
+    new Int32Array(logits.buffer)[333] ^= 1;
+    expect((await choices(engine, logits, history, [{}]))[1]).not.toBe(actual[1]);
+  });
 
-    it("takes the first of equal logits, and gives -1 for a NaN or an infinity", async () => {
-      const logits = new Float32Array(vocabulary).fill(-3).fill(-1, 300, 600);
-      const draws = Array.from({ length: 40 }, (_, row) => ({ temperature: row % 2 }));
-      expect((await sample(engine, logits, history, draws))[0]).toBe(300);
-      for (const bad of [Number.NaN, Number.POSITIVE_INFINITY])
-        expect(await sample(engine, logits.with(650, bad), history, draws)).toEqual(draws.map(() => -1));
-    });
-  },
-);
+  it("takes the first of equal logits, and gives -1 for a NaN or an infinity", async () => {
+    const logits = new Float32Array(vocabulary).fill(-3).fill(-1, 300, 600);
+    const draws = Array.from({ length: 80 }, (_, row) => ({ temperature: row % 2 }));
+    expect((await sample(engine, logits, history, draws))[0]).toBe(300);
+    for (const [token, bad] of [
+      [650, Number.NaN],
+      [3, Number.NEGATIVE_INFINITY],
+      [1200, Number.POSITIVE_INFINITY],
+    ])
+      expect(await sample(engine, logits.with(token, bad), history, draws)).toEqual(draws.map(() => -1));
+  });
+});

@@ -1,8 +1,7 @@
 import { expect, it } from "vitest";
 import { candidatesFor } from "../../src/engine/tuning/candidates.js";
 import { HARDWARE_GEOMETRIES } from "../../src/planner/target.js";
-import { HARDWARE_PROFILE, profileOf, WEBGPU } from "../support/devices.js";
-import { EXPECTED, editedModel, GREEDY, scratchFile, withKeys, withModel } from "../support/models.js";
+import { EXPECTED, editedModel, GREEDY, withGeometries, withKeys, withModel } from "../support/models.js";
 import { relativeError } from "../support/numbers.js";
 
 const model = editedModel("llama-tied", { "config.json": withKeys({ max_position_embeddings: 1024 }) });
@@ -26,20 +25,12 @@ const ROUNDS = ["gpu:0", "software:0"].flatMap((device) => {
 });
 
 it.each(ROUNDS)("tune's candidates of round %i for %s are right on webgpu", (_, __, geometries) => {
-  const device_profile = scratchFile(
-    "machine.json",
-    JSON.stringify({ ...HARDWARE_PROFILE, devices: [profileOf(WEBGPU, { geometries })] }),
-  );
-  return withModel(
-    model,
-    { device: WEBGPU, device_profile, weight_transformation: transformation },
-    async (session) => {
-      const run = (tokens, maxTokens, reuse) =>
-        session.generate(tokens, { ...GREEDY, maxTokens, logits: true, reuse }).result;
-      const first = await run(prompt, 4, "none");
-      expect(relativeError(first.logits, logits)).toBeLessThan(5e-2);
-      const all = [...prompt, ...first.tokens];
-      expect(relativeError((await run(all, 1, "all")).logits, (await run(all, 1, "none")).logits)).toBeLessThan(5e-2);
-    },
-  );
+  return withModel(model, { ...withGeometries(geometries), weight_transformation: transformation }, async (session) => {
+    const run = (tokens, maxTokens, reuse) =>
+      session.generate(tokens, { ...GREEDY, maxTokens, logits: true, reuse }).result;
+    const first = await run(prompt, 4, "none");
+    expect(relativeError(first.logits, logits)).toBeLessThan(5e-2);
+    const all = [...prompt, ...first.tokens];
+    expect(relativeError((await run(all, 1, "all")).logits, (await run(all, 1, "none")).logits)).toBeLessThan(5e-2);
+  });
 });

@@ -9,6 +9,7 @@ import { linkPrograms } from "../../src/planner/program.js";
 import { retentionOf } from "../../src/planner/retention.js";
 import { targetOf } from "../../src/planner/target.js";
 import { BACKEND_ENGINES, CPU_ENGINES, REFERENCE_ENGINE, withProgram } from "../support/devices.js";
+import { runs } from "../support/effort.js";
 import { EXPECTED, modelPath } from "../support/models.js";
 import { relativeError } from "../support/numbers.js";
 
@@ -64,7 +65,7 @@ describe.each(BACKEND_ENGINES)("on $name", (engine) => {
             );
           },
         ),
-        { seed: 6, numRuns: 8 },
+        { seed: 6, numRuns: runs(3, 8) },
       ),
     ),
   );

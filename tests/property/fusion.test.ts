@@ -5,6 +5,7 @@ import { ScalarBuilder } from "../../src/graph/scalar.js";
 import { Interpreter } from "../../src/kernels/reference/scalar.js";
 import { stepsOf } from "../../src/planner/program.js";
 import { compileGraph, ENGINES, REFERENCE_ENGINE, runGraph } from "../support/devices.js";
+import { runs } from "../support/effort.js";
 import { randomGraph } from "../support/random-graph.js";
 
 async function expectFusionKeepsValues(engine, seed, size, target) {
@@ -36,7 +37,7 @@ it("fusion keeps the values of random graphs", () =>
     fc.asyncProperty(fc.nat(), fc.integer({ min: 1, max: 30 }), fc.constantFrom(4, 5, 8), (seed, size, maxBindings) =>
       expectFusionKeepsValues(REFERENCE_ENGINE, seed, size, { maxBindings }),
     ),
-    { seed: 1, numRuns: 500 },
+    { seed: 1, numRuns: runs(200, 500) },
   ));
 
 it.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))(
@@ -44,7 +45,7 @@ it.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))(
   (engine) =>
     fc.assert(
       fc.asyncProperty(fc.nat(), (seed) => expectFusionKeepsValues(engine, seed, 14)),
-      { seed: engine.seed, numRuns: 4, endOnFailure: true },
+      { seed: engine.seed, numRuns: runs(2, 4), endOnFailure: true },
     ),
 );
 

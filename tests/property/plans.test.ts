@@ -7,6 +7,7 @@ import { ExecutionPlan, openSession, PlanError, validatePlan } from "../../src/n
 import { formatPlan } from "../../src/plan/format.js";
 import { explain } from "../../src/validate/explain/explanation.js";
 import { CPU, profileOf, REFERENCE, WEBGPU } from "../support/devices.js";
+import { runs } from "../support/effort.js";
 import { EXPECTED, modelPath } from "../support/models.js";
 import { anyPlan, mutatedPlan, runnablePlan } from "../support/random-plan.js";
 
@@ -44,7 +45,7 @@ it("parsing and printing round-trip, and formatting changes neither meaning nor 
         expect(formatPlan(formatted, document)).toBe(formatted);
       }
     }),
-    { seed: 1, numRuns: 120 },
+    { seed: 1, numRuns: runs(30, 120) },
   );
 });
 
@@ -62,9 +63,9 @@ it("ajv on the published schema agrees with zod, but for the listed rules", () =
       verdicts[accepts(document)]++;
       return accepts(document) ? errors.every(isBeyondJsonSchema) : errors.length > 0;
     }),
-    { seed: 2, numRuns: 2500 },
+    { seed: 2, numRuns: runs(750, 2500) },
   );
-  expect(Math.min(verdicts.true, verdicts.false)).toBeGreaterThan(500);
+  expect(Math.min(verdicts.true, verdicts.false)).toBeGreaterThan(runs(150, 500));
 });
 
 it("a mutated plan never throws, and each position lies in the file", () => {
@@ -85,7 +86,7 @@ it("a mutated plan never throws, and each position lies in the file", () => {
         ({ line, column }) => line >= 1 && column >= 1 && line <= lines.length && column <= lines[line - 1].length + 1,
       );
     }),
-    { seed: 3, numRuns: 2500 },
+    { seed: 3, numRuns: runs(500, 2500) },
   );
 });
 
@@ -127,8 +128,8 @@ it("taking away a capability that the plan requires always refuses, and giving o
 });
 
 it.each([
-  ["cpu and reference", [CPU, CPU, REFERENCE], 60],
-  ["webgpu and auto", [WEBGPU, WEBGPU, { backend: "auto", device: "fastest" }], 12],
+  ["cpu and reference", [CPU, CPU, REFERENCE], runs(16, 60)],
+  ["webgpu and auto", [WEBGPU, WEBGPU, { backend: "auto", device: "fastest" }], runs(3, 12)],
 ])(
   "every generated plan that validates for a tiny model runs within its budgets, on %s",
   async (_, devices, numRuns) => {

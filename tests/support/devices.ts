@@ -6,6 +6,7 @@ import { PACKED_DOTS } from "../../src/host/profile.js";
 import { nodeHost } from "../../src/node/host.js";
 import { CompilePipeline } from "../../src/planner/pipeline.js";
 import { HARDWARE_GEOMETRIES, SOFTWARE_GEOMETRIES, targetOf } from "../../src/planner/target.js";
+import { THOROUGH } from "./effort.js";
 
 export const WEBGPU = { backend: "webgpu", device: process.env.PLANRUN_TEST_ADAPTER || "gpu:0" };
 export const CPU = { backend: "cpu", device: "cpu:0" };
@@ -22,12 +23,6 @@ export const profileOf = (spec, extra = {}) => ({
   limits: {},
   ...extra,
 });
-
-export const HARDWARE_PROFILE = {
-  profile_version: 1,
-  host_memory_bytes: 0,
-  devices: [profileOf(WEBGPU, { geometries: HARDWARE_GEOMETRIES })],
-};
 
 /** Not any device's default: several columns to a team, and sizes that divide nothing. */
 const UNUSUAL_GEOMETRIES = {
@@ -93,8 +88,8 @@ export const ENGINES = [...WEBGPU_ENGINES, ...CPU_ENGINES];
 
 export const REFERENCE_ENGINE = { name: "reference", profile: profileOf(REFERENCE), phase: "prefill" };
 
-/** One engine for each backend and instruction set. */
-export const BACKEND_ENGINES = [REFERENCE_ENGINE, WEBGPU_ENGINES[0], CPU_ENGINES[0], CPU_ENGINES[2]];
+/** One engine for each backend and instruction set. A software adapter is slow at the hardware geometries. */
+export const BACKEND_ENGINES = [REFERENCE_ENGINE, WEBGPU_ENGINES[THOROUGH ? 0 : 2], CPU_ENGINES[0], CPU_ENGINES[2]];
 
 const opened = new Map();
 afterAll(async () => {

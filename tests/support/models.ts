@@ -4,7 +4,7 @@ import { dirname, join, resolve } from "node:path";
 import { afterAll } from "vitest";
 import { ExecutionPlan, loadModel } from "../../src/node/index.js";
 import fixture from "../fixtures/expected.json";
-import { REFERENCE } from "./devices.js";
+import { profileOf, REFERENCE, WEBGPU } from "./devices.js";
 
 export const EXPECTED = fixture.models;
 export const modelPath = (name) => resolve("tests/fixtures/models", name);
@@ -46,6 +46,12 @@ export const withHeader = (change) => (bytes) => {
 export const planText = (keys = {}) => JSON.stringify({ schema_version: 4, device: REFERENCE, ...keys });
 export const planOf = (keys) => ExecutionPlan.parse(planText(keys));
 export const planFile = (keys) => scratchFile("plan.json", planText(keys));
+
+/** The keys of a plan that runs on the WebGPU adapter with these geometries. */
+export function withGeometries(geometries) {
+  const profile = { profile_version: 1, host_memory_bytes: "1 GiB", devices: [profileOf(WEBGPU, { geometries })] };
+  return { device: WEBGPU, device_profile: scratchFile("machine.json", JSON.stringify(profile)) };
+}
 
 export async function withModel(model, keys, use) {
   const session = await loadModel(planOf(keys), { model });

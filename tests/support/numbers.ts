@@ -20,11 +20,11 @@ export function seededRandom(seed) {
     next,
     integer,
     pick: (items) => items[integer(0, items.length - 1)],
-    /** Rows that the cpu backend's activation quantization keeps exactly: 255 levels, the greatest in every block of 32. */
+    /** Rows that rounding to 8 bits keeps exactly: 255 levels, the greatest in every run of 16. */
     levels: (rows, depth) =>
       Float32Array.from(
         { length: rows * depth },
-        (_, index) => ((index % depth) % 32 === 0 ? 127 : integer(-127, 127)) / 128,
+        (_, index) => ((index % depth) % 16 === 0 ? 127 : integer(-127, 127)) / 128,
       ),
     floats: (count, scale = 1) => Float32Array.from({ length: count }, () => (2 * next() - 1) * scale),
   };

@@ -2,7 +2,7 @@ import type { LinearGeometry } from "../../host/profile.js";
 import { code, type Lines, powerOfTwoAtMost, range } from "../code.js";
 import { type LinearKernel, MAX_TAPS } from "../kernel.js";
 import { type Chunk, chunkSize, readChunk, valuesOf } from "./decode.js";
-import { declareSection, finishLinear, finishTile, linearShaderOf, type SectionTile } from "./sections.js";
+import { declareSection, finishLinear, finishTile, linearShaderOf, loopBound, type SectionTile } from "./sections.js";
 import { type Shader, type WgslKernel, WORKGROUP_BYTES } from "./shader.js";
 
 /**
@@ -105,9 +105,7 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
     ${weights.map(({ item, tap, name }) => `let ${name}_row = ${weightRow(tap, `column + ${item}`)};`)}
     ${rows.map((row) => `let row${row} = ${inputRow(`first_row + ${row}`)};`)}
     ${sums.map((sum) => `var ${sum} = 0.0;`)}
-    // With a constant bound, drivers unroll this loop whole, and take seconds to compile it.
-    let chunks = ${chunks} * min(rows, 1);
-    for (var chunk = ${team === 1 ? 0 : "lane"}; chunk < chunks; chunk += ${team}) {
+    for (var chunk = ${team === 1 ? 0 : "lane"}; chunk < ${loopBound(chunks)}; chunk += ${team}) {
       ${inputs.map(({ lines }) => lines)}
       ${[...totals.values()]}
       ${products}

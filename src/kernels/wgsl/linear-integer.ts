@@ -4,11 +4,11 @@ import { type LinearKernel, MAX_TAPS, weightFormats } from "../kernel.js";
 import { spansOf } from "../staging.js";
 import { readBytes, readChunk, valuesOf } from "./decode.js";
 import { eachTask, THREAD_ROWS, type TiledGeometry, tileShapeOf } from "./linear-tiled.js";
-import { declareSection, finishLinear, linearShaderOf, type SectionTile } from "./sections.js";
+import { declareSection, finishLinear, linearShaderOf, loopBound, type SectionTile } from "./sections.js";
 import type { Shader, WgslKernel } from "./shader.js";
 
 /**
- * Tiled mat-mat in 8-bit integers. As a tile is staged, each block of 32 activations is rounded to i8 under its own scale,
+ * Tiled mat-mat in 8-bit integers. As a tile is staged, each half block of activations is rounded to i8 under its own scale,
  * and each block of weights becomes i8 exactly. A block's product is then eight packed dots, and a quarter of the traffic.
  * The tiles are indexed [block][half][row] for codes, and [block][row] for factors.
  */
@@ -33,24 +33,22 @@ function storeBlock(tile: string, stride: number, place: string, words: readonly
   ];
 }
 
-/** An input's factors are its scale, and the sums of its rounded values: of each half, and of both. */
+/** An input's factors are its halves' scales, and then the sums of their rounded values. */
 function stageInput(shader: Shader, operand: number, stride: number): Lines {
   const chunk = readChunk(shader, operand, BLOCK_CODES, "input", "source", "chunk");
   const quads = valuesOf(chunk);
   const words = range(8).map((quad) => `word${quad}`);
-  const sumOf = (half: number): string =>
-    `f32(${words
-      .slice(4 * half, 4 * half + 4)
-      .map((word) => `dot4I8Packed(${word}, 0x01010101u)`)
-      .join(" + ")})`;
-  return code`
-    ${chunk.lines}
-    let peaks = ${quads.map((quad) => `abs(${quad})`).reduce((a, b) => `max(${a}, ${b})`)};
-    let peak = max(max(peaks.x, peaks.y), max(peaks.z, peaks.w));
-    let inverse = 127.0 / max(peak, 1e-30);
-    ${words.map((word, quad) => `let ${word} = pack4xI8(vec4<i32>(round(${quads[quad]} * inverse)));`)}
-    let halves = vec2(${HALVES.map(sumOf).join(", ")});
-    ${storeBlock("input", stride, "line", words, "vec4(1.0, halves, halves.x + halves.y) * (peak / 127.0)")}`;
+  const halves = HALVES.map((half) => {
+    const own = range(4).map((quad) => 4 * half + quad);
+    return code`
+      let peaks${half} = ${own.map((quad) => `abs(${quads[quad]})`).reduce((a, b) => `max(${a}, ${b})`)};
+      let peak${half} = max(max(peaks${half}.x, peaks${half}.y), max(peaks${half}.z, peaks${half}.w));
+      let inverse${half} = 127.0 / max(peak${half}, 1e-30);
+      ${own.map((quad) => `let ${words[quad]} = pack4xI8(vec4<i32>(round(${quads[quad]} * inverse${half})));`)}
+      let total${half} = f32(${own.map((quad) => `dot4I8Packed(${words[quad]}, 0x01010101u)`).join(" + ")});`;
+  });
+  const factors = "vec4(peak0, peak1, peak0 * total0, peak1 * total1) / 127.0";
+  return [chunk.lines, halves, storeBlock("input", stride, "line", words, factors)];
 }
 
 function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geometry: TiledGeometry): SectionTile {
@@ -81,14 +79,15 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
   const product = (x: string, w: string, tap: number): string =>
     spansOf(kernel.operands[taps[tap].operand].format as PackedFormat)
       .map((halves, span) => {
-        const dot = halves.map((half) => `dot16(${x}_${half}, ${w}_${half})`).join(" + ");
-        return `f32(${dot}) * (${x}.x * ${w}[${2 * span}]) + ${x}[${halves.length === 2 ? 3 : 1 + span}] * ${w}[${2 * span + 1}]`;
+        const dots = halves.map((half) => `f32(dot16(${x}_${half}, ${w}_${half})) * ${x}[${half}]`);
+        const totals = halves.map((half) => `${x}[${2 + half}]`);
+        return `(${dots.join(" + ")}) * ${w}[${2 * span}] + (${totals.join(" + ")}) * ${w}[${2 * span + 1}]`;
       })
       .join(" + ");
 
   const body = code`
     ${start}
-    for (var first = 0; first < ${blocks}; first += ${STEP_BLOCKS}) {
+    for (var first = 0; first < ${loopBound(blocks)}; first += ${STEP_BLOCKS}) {
       ${staged}
       ${stage(inputStride, taps.length * columns, section.inputRow("first_row + line"), stageInput(shader, kernel.input, inputStride))}
       workgroupBarrier();

@@ -8,6 +8,7 @@ import {
   finishLinear,
   finishTile,
   linearShaderOf,
+  loopBound,
   type SectionCode,
   type SectionTile,
 } from "./sections.js";
@@ -131,7 +132,7 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
 
   const body = code`
     ${start}
-    for (var step = 0; step < ${Math.ceil(kernel.operands[kernel.input].columns / STEP)}; step++) {
+    for (var step = 0; step < ${loopBound(Math.ceil(kernel.operands[kernel.input].columns / STEP))}; step++) {
       ${staged}
       workgroupBarrier();
       for (var quad = 0; quad < ${QUADS}; quad++) {

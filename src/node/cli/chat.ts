@@ -2,7 +2,7 @@ import { createInterface } from "node:readline";
 import type { ModelSession } from "../../engine/session.js";
 import { isRefusal } from "../../host/errors.js";
 import type { ChatMessage } from "../../models/chat.js";
-import { EXIT, Interrupted, paint, printModelText } from "./terminal.js";
+import { EXIT, hasReader, Interrupted, paint, printModelText } from "./terminal.js";
 import { checkedFlags, type ModelFlags, type SamplingFlags, withSession } from "./with-session.js";
 
 interface ChatFlags extends ModelFlags, SamplingFlags {
@@ -61,7 +61,7 @@ export async function chatCommand(
     try {
       for await (const line of lines) {
         const content = line.trim();
-        if (content === "/exit" || quit.aborted || !process.stdout.writable) break;
+        if (content === "/exit" || quit.aborted || !hasReader()) break;
         if (content === "/clear") messages = opening;
         else if (content !== "") {
           const asked = [...messages, { role: "user", content }];

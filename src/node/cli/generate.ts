@@ -1,7 +1,7 @@
 import type { Request } from "../../engine/generation/prompter.js";
 import type { Reply } from "../../engine/generation/reply.js";
 import { saveFile } from "../files.js";
-import { printJson, printModelText, UsageError } from "./terminal.js";
+import { hasReader, printJson, printModelText, UsageError } from "./terminal.js";
 import { checkedFlags, type ModelFlags, type SamplingFlags, withSession } from "./with-session.js";
 
 interface GenerateFlags extends ModelFlags, SamplingFlags {
@@ -18,12 +18,12 @@ async function stream(reply: Reply, hasText: boolean): Promise<void> {
   let written = 0;
   try {
     for await (const { token, text } of reply) {
-      if (!process.stdout.writable) return;
+      if (!hasReader()) return;
       printModelText(hasText ? text : `${written > 0 ? "," : ""}${token}`);
       written++;
     }
   } finally {
-    if (written > 0 && process.stdout.writable) process.stdout.write("\n");
+    if (written > 0 && hasReader()) process.stdout.write("\n");
   }
 }
 

@@ -5,7 +5,7 @@ import { isRefusal, messageOf, PlanrunError } from "../../host/errors.js";
 import { PlanError } from "../../plan/diagnostic.js";
 import { errorCodeOf } from "../files.js";
 import { VERSION } from "../package.js";
-import { diagnosticText, EXIT, Interrupted, paint, UsageError } from "./terminal.js";
+import { diagnosticText, EXIT, Interrupted, paint, UsageError, watchOutput } from "./terminal.js";
 
 function number(text: string): number {
   if (text.trim() === "" || !Number.isFinite(Number(text))) throw new InvalidArgumentError("It must be a number.");
@@ -205,7 +205,7 @@ function report(error: unknown, debug: boolean): number {
 }
 
 // A reader that leaves early, such as `head`, is no fault. Commands that stream stop when they see it.
-process.stdout.on("error", (error) => {
+watchOutput((error) => {
   if (errorCodeOf(error) !== "EPIPE") process.exitCode = report(error, false);
 });
 

@@ -63,3 +63,15 @@ export class StatusLine {
     this.#drawnAt = undefined;
   }
 }
+
+let hasOutputFailed = false;
+
+/** Node makes stdout writable again after an error, so only this remembers one. */
+export function watchOutput(onError: (error: Error) => void): void {
+  process.stdout.on("error", (error) => {
+    hasOutputFailed = true;
+    onError(error);
+  });
+}
+
+export const hasReader = (): boolean => !hasOutputFailed;
