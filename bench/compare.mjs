@@ -16,7 +16,8 @@ const CONTESTS = [
   { device: "cpu", model: "135M-Q8_0", peer: "llama-cpp", depth: 0, rounds: 7 },
   { device: "cpu", model: "1B-Q4_K_M", peer: "llama-cpp", depth: 0, rounds: 5 },
   { device: "cpu", model: "135M-Q4_0", peer: "wllama", depth: 0, rounds: 3 },
-  { device: "lavapipe", model: "135M-Q4_0", peer: "llama-cpp", depth: 2048, rounds: 3 },
+  { device: "lavapipe", model: "135M-Q4_0", peer: "llama-cpp", depth: 0, rounds: 3 },
+  { device: "lavapipe", model: "135M-Q4_0", peer: "llama-cpp", depth: 2048, rounds: 1 },
 ];
 
 const FIGURES = {
@@ -66,7 +67,7 @@ function report(peer, rounds) {
 
 console.log(`${cpus().length} x ${cpus()[0].model}, Node ${process.versions.node}`);
 for (const { device, model, peer, depth, rounds } of CONTESTS) {
-  const title = `${device === "cpu" ? "cpu" : "webgpu on lavapipe, a software adapter"}, ${model}, against ${peer}`;
+  const title = `${device === "cpu" ? "cpu" : "webgpu on lavapipe, a software adapter"}, ${model}, against ${peer}${depth ? ", with depth" : ""}`;
   if (!new RegExp(process.argv[2] ?? "").test(title)) continue;
   const args = [await benchModel(model), device, String(depth)];
   const env = { ...process.env, ...(device === "lavapipe" && lavapipeEnvironment()) };

@@ -1,6 +1,6 @@
 // Just enough of GGUF version 3 to write the benchmark's models.
 const TENSOR_TYPES = { F32: 0, Q4_0: 2, Q8_0: 8, Q4_K: 12, Q6_K: 14 };
-const [UINT32, FLOAT32, STRING, ARRAY] = [4, 6, 8, 9];
+const [UINT32, FLOAT32, BOOL, STRING, ARRAY] = [4, 6, 7, 8, 9];
 const ALIGNMENT = 32;
 
 const u32 = (value) => Buffer.from(Uint32Array.of(value).buffer);
@@ -11,6 +11,7 @@ const padded = (bytes) => Buffer.concat([bytes], Math.ceil(bytes.length / ALIGNM
 /** A number is a u32, `{ f32 }` a float, and a list holds strings. */
 function typed(value) {
   if (typeof value === "number") return [u32(UINT32), u32(value)];
+  if (typeof value === "boolean") return [u32(BOOL), Buffer.of(Number(value))];
   if (typeof value === "string") return [u32(STRING), string(value)];
   if (Array.isArray(value)) return [u32(ARRAY), u32(STRING), u64(value.length), value.map(string)];
   return [u32(FLOAT32), Buffer.from(Float32Array.of(value.f32).buffer)];

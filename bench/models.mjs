@@ -21,6 +21,9 @@ const MODELS = {
   "1B-Q4_K_M": [LARGE, mediumMix],
 };
 
+/** A token is the character of this number plus its id, for an engine that takes and gives only text. */
+export const FIRST_CHARACTER = 0x20000;
+
 let state;
 function random() {
   state ^= state << 13;
@@ -101,8 +104,12 @@ function metadataOf({ layers, hidden, mlp, heads, kvHeads, vocabulary }) {
     "llama.attention.layer_norm_rms_epsilon": { f32: 1e-5 },
     "llama.rope.freq_base": { f32: 100000 },
     "tokenizer.ggml.model": "llama",
-    // A token's text gives its id, for an engine that returns only text.
-    "tokenizer.ggml.tokens": Array.from({ length: vocabulary }, (_, id) => specials[id] ?? `t${id}`),
+    "tokenizer.ggml.add_bos_token": false,
+    "tokenizer.ggml.add_space_prefix": false,
+    "tokenizer.ggml.tokens": Array.from(
+      { length: vocabulary },
+      (_, id) => specials[id] ?? String.fromCodePoint(FIRST_CHARACTER + id),
+    ),
   };
 }
 

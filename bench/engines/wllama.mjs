@@ -5,6 +5,7 @@ import { availableParallelism } from "node:os";
 import { delimiter, join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { chromium } from "playwright-core";
+import { FIRST_CHARACTER } from "../models.mjs";
 import { CONTEXT_TOKENS, modelPath, NEW_TOKENS, PROMPT_TOKENS, promptOf } from "./workload.mjs";
 
 const onPath = process.env.PATH.split(delimiter).map((folder) => join(folder, "chromium"));
@@ -41,14 +42,18 @@ async function inPage({ prompt, newTokens, contextTokens, threads }) {
   const request = { temperature: 0, cache_prompt: false, ignore_eos: true };
   await wllama.createCompletion({ ...request, prompt: prompt.slice(0, 32), max_tokens: 8 });
   const { choices, timings } = await wllama.createCompletion({ ...request, prompt, max_tokens: newTokens });
-  const tokens = choices[0].text.match(/\d+/g).map(Number);
-  return { tokens, prefill: timings.prompt_per_second, decode: timings.predicted_per_second };
+  if (timings.prompt_n !== prompt.length / 2) throw new Error(`wllama made ${timings.prompt_n} tokens of the prompt`);
+  return { text: choices[0].text, prefill: timings.prompt_per_second, decode: timings.predicted_per_second };
 }
 
 const browser = await chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
 const page = await browser.newPage();
 await page.goto(`http://127.0.0.1:${server.address().port}/`);
 const sizes = { newTokens: NEW_TOKENS, contextTokens: CONTEXT_TOKENS, threads: availableParallelism() };
-console.log(JSON.stringify(await page.evaluate(inPage, { prompt: promptOf(PROMPT_TOKENS), ...sizes })));
+const prompt = String.fromCodePoint(...promptOf(PROMPT_TOKENS).map((token) => FIRST_CHARACTER + token));
+const { text, ...rates } = await page.evaluate(inPage, { prompt, ...sizes });
+console.log(
+  JSON.stringify({ tokens: [...text].map((character) => character.codePointAt(0) - FIRST_CHARACTER), ...rates }),
+);
 await browser.close();
 server.close();

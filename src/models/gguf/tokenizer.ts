@@ -16,7 +16,11 @@ function specialSplitter({ texts, types, ids }: Vocabulary, trims: boolean): (te
       types[token] === userDefined ||
       types[token] === unknown ||
       (trims && text === "</s>"));
-  const specials = texts.filter(isWhole).sort((a, b) => encoder.encode(b).length - encoder.encode(a).length);
+  const specials = texts
+    .filter(isWhole)
+    .map((text) => ({ text, bytes: encoder.encode(text).length }))
+    .sort((a, b) => b.bytes - a.bytes)
+    .map(({ text }) => text);
   const cut = (piece: string, special: string): (string | number)[] => {
     const trimmed = trims && !NEVER_TRIMMING.includes(special);
     return piece
