@@ -55,15 +55,18 @@ export class Executor {
   }
 
   static async create(device: Device, program: Program, store: WeightStore): Promise<Executor> {
-    const compiled = new Map(
-      await Promise.all(
-        program.kernels.map(async (kernel) => [kernel.key, { kernel, code: await device.compile(kernel) }] as const),
-      ),
-    );
     const regions = await RegionSet.allocate(
       device,
       program.regions.filter((region) => !isPersistent(region)),
       store.regions,
+    );
+    const compiled = new Map(
+      await Promise.all(
+        program.kernels.map(async (kernel) => [kernel.key, { kernel, code: await device.compile(kernel) }] as const),
+      ).catch((error: unknown) => {
+        regions.dispose();
+        throw error;
+      }),
     );
     const executor = new Executor(device, program, store, regions);
     for (const step of program.variants.flatMap(({ segments }) => segments.flatMap(({ steps }) => steps))) {

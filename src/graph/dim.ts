@@ -52,6 +52,10 @@ export function addDims(left: Dim, right: Dim): Dim {
 export function multiplyDims(left: Dim, right: Dim): Dim {
   if (typeof left === "number" && typeof right === "number") return left * right;
   if (left === 1 || right === 1) return left === 1 ? right : left;
+  // Nearly every product is of rows and a width.
+  const [, coefficient = 1, symbol] =
+    (typeof right === "number" && right > 1 && /^(?:(\d+)\*)?([A-Za-z_]\w*)$/.exec(String(left))) || [];
+  if (symbol && Number(coefficient) > 0) return `${Number(coefficient) * Number(right)}*${symbol}`;
   const terms = (dim: Dim): string[] => String(dim).split("+");
   return canonicalDim(
     terms(left)

@@ -104,7 +104,7 @@ export interface CpuHost {
   /** Turns relaxed SIMD on, in a runtime that has it switched off. */
   enableRelaxedSimd(): void;
   /** A hint about part of a WebAssembly memory that is about to be filled, and then read many times. */
-  preferHugePages?(bytes: Uint8Array): Promise<void>;
+  preferHugePages?(bytes: Uint8Array): void;
   /** Starts a thread that hands its messages to `cpuWorker()`. It must not keep the process alive. */
   startWorker(onEnd: (reason: string) => void): WorkerHandle;
 }

@@ -6,8 +6,13 @@ export function range(count: number): number[] {
 }
 
 export function flattenLines(lines: Lines): string[] {
-  if (lines === false || lines === undefined) return [];
-  return typeof lines === "string" ? lines.split("\n") : lines.flatMap(flattenLines);
+  const flat: string[] = [];
+  const visit = (part: Lines): void => {
+    if (typeof part === "string") for (const line of part.split("\n")) flat.push(line);
+    else if (part) for (const inner of part) visit(inner);
+  };
+  visit(lines);
+  return flat;
 }
 
 /** A template tag for multi-line code, in which an interpolated list becomes one line each. */

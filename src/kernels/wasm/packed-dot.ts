@@ -118,11 +118,12 @@ export function packedDot(
   const startOf = ({ offset, rowBytes }: StoredArray): string =>
     module.address(operand, add(mul(get("band"), BAND_ROWS * rowBytes), offset));
 
-  // With several rows the sums stay in their globals. Each store then pins one row's arithmetic in place; V8 would
+  // With several rows or spans the sums stay in their globals. Each store then pins its arithmetic in place; V8 would
   // otherwise do all the loads first, and spill them.
-  const getSum = (row: number): string => (rows === 1 ? get("vsum") : `(global.get ${dotResult(module, row)})`);
+  const isPinned = rows * spans.length > 1;
+  const getSum = (row: number): string => (isPinned ? `(global.get ${dotResult(module, row)})` : get("vsum"));
   const setSum = (row: number, value: string): string =>
-    rows === 1 ? set("vsum", value) : `(global.set ${dotResult(module, row)} ${value})`;
+    isPinned ? `(global.set ${dotResult(module, row)} ${value})` : set("vsum", value);
   const load = (offset: number): string =>
     module.access("v128.load", staged.operand, get("at"), staged.floatBytes + offset);
   const addSpan = (row: number, span: number): Lines => {
@@ -190,6 +191,6 @@ export function packedDot(
           set("end", add(get("offset"), blocksPerGroup * step)),
           blocksUpTo(get("end")),
         ]),
-    rows === 1 && `(global.set ${dotResult(module, 0)} ${getSum(0)})`,
+    !isPinned && `(global.set ${dotResult(module, 0)} ${getSum(0)})`,
   ];
 }

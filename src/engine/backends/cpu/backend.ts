@@ -28,7 +28,7 @@ interface BoundKernel {
 /** In nanoseconds. A shorter chunk costs more to hand out than it saves; a longer one holds the event loop. */
 const [SHORTEST_CHUNK, LONGEST_CHUNK] = [3_000, 1_000_000];
 /** Enough that a thread which falls behind leaves little for the others to wait on. */
-const CHUNKS_PER_THREAD = 4;
+const CHUNKS_PER_THREAD = 3;
 
 const WASM_MEMORY_BYTES = 2 ** 32;
 
@@ -44,6 +44,8 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
   readonly #relaxedSimd: boolean;
   #pool: ThreadPool | undefined;
   #banks: Banks | undefined;
+  /** Weights are all touched, so huge pages waste nothing on them. */
+  readonly #unhinted = new Set<CpuBuffer>();
   readonly #code = new Map<string, Code>();
   readonly #installed = new Map<string, BoundKernel["installed"]>();
 
@@ -65,12 +67,12 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
   async createBuffer(region: Region, beside?: CpuBuffer): Promise<CpuBuffer> {
     const { banks } = this.#live();
     const buffer = banks.allocate(region, beside);
-    // Weights are all touched, so huge pages waste nothing on them.
-    if (region.kind === "weight") await this.#host.cpu.preferHugePages?.(banks.view(buffer, 0, region.bytes));
+    if (region.kind === "weight") this.#unhinted.add(buffer);
     return buffer;
   }
 
   destroyBuffer(buffer: CpuBuffer): void {
+    this.#unhinted.delete(buffer);
     this.#banks?.free(buffer);
   }
 
@@ -84,6 +86,9 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
 
   /** Compiles for the usual case, with every binding in one memory. `bind` compiles for any other. */
   async compile(kernel: Kernel): Promise<Kernel> {
+    // Not sooner, since a memory cannot grow while its pages are being made.
+    for (const buffer of this.#unhinted) this.#host.cpu.preferHugePages?.(this.view(buffer, 0, buffer.bytes));
+    this.#unhinted.clear();
     this.#codeOf(
       kernel,
       kernel.writable.map(() => 0),
