@@ -3,10 +3,19 @@ import { join } from "node:path";
 import { describe, expect, it } from "vitest";
 import { candidatesFor } from "../src/engine/tuning/candidates.js";
 import { tune } from "../src/engine/tuning/tune.js";
-import { CPU_GEOMETRIES } from "../src/planner/target.js";
+import { CPU_GEOMETRIES, HARDWARE_GEOMETRIES } from "../src/planner/target.js";
 import { planrun, planrunJson } from "./support/cli.js";
 import { CPU, profileOf, WEBGPU } from "./support/devices.js";
-import { EXPECTED, GREEDY, modelPath, planFile, scratchFile, scratchFolder, withModel } from "./support/models.js";
+import {
+  EXPECTED,
+  GREEDY,
+  modelPath,
+  planFile,
+  scratchFile,
+  scratchFolder,
+  withGeometries,
+  withModel,
+} from "./support/models.js";
 
 const model = modelPath("llama-tied");
 const { prompt, greedy } = EXPECTED["llama-tied"];
@@ -36,6 +45,17 @@ it.each([CPU, WEBGPU])(
     if (device === CPU) expect((await planrun(command)).stdout).toMatch(/\ndecode, [\d.]+ ms a token .*GB\/s +ceiling/);
   },
 );
+
+it.each([
+  [{ sample_threads: 512 }, "prefill.sample_threads needs 512 threads"],
+  [{ linear: { style: "tiled", threads_x: 32, threads_y: 4 } }, "prefill.linear needs 18432 bytes"],
+])("validation refuses a profile whose geometry has %j", async (part, says) => {
+  const geometries = { ...HARDWARE_GEOMETRIES, prefill: { ...HARDWARE_GEOMETRIES.prefill, ...part } };
+  expect(await planrun(["validate", planFile(withGeometries(geometries))])).toMatchObject({
+    status: 1,
+    stdout: expect.stringContaining(says),
+  });
+});
 
 describe("tune", () => {
   const command = (file) => [

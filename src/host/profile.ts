@@ -116,6 +116,11 @@ export type Phase = "decode" | "prefill";
 export const PATH_FEATURES = { subgroups: "subgroups", packed_dots: PACKED_DOTS, half_tiles: "shader-f16" } as const;
 export type LinearPath = keyof typeof PATH_FEATURES;
 
+/** The most workgroup memory of a tiled geometry: for each thread along a side, four rows of 32 floats. */
+export function tileBytes({ threads_x, threads_y }: Extract<LinearGeometry, { style: "tiled" }>): number {
+  return (threads_x + threads_y) * 4 * 32 * 4;
+}
+
 export function pathsOf(geometry: LinearGeometry): LinearPath[] {
   return Object.entries(geometry).flatMap(([key, value]) => (value === true ? (key as LinearPath) : []));
 }

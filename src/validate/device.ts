@@ -1,4 +1,4 @@
-import { type DeviceProfile, type DeviceSpec, deviceName, findDevice } from "../host/profile.js";
+import { type DeviceProfile, type DeviceSpec, deviceName, findDevice, limitOf, tileBytes } from "../host/profile.js";
 import { nearest, quote, suggest } from "../host/text.js";
 import { missingDeviceCapabilities } from "../plan/capabilities.js";
 import { BACKENDS, exampleDevices, isPossibleDevice } from "../plan/device-names.js";
@@ -45,6 +45,32 @@ export function absenceOf(spec: DeviceSpec, { profile, absences }: Machine): [me
   return [`${absences ? "this machine" : "the profile"} has no device ${deviceName(spec)}`, present];
 }
 
+/** A profile's geometries may have been written by hand, or tuned on another device. */
+function oversizedGeometries(profile: DeviceProfile): string[] {
+  const threads = Math.min(
+    limitOf(profile, "maxComputeInvocationsPerWorkgroup"),
+    limitOf(profile, "maxComputeWorkgroupSizeX"),
+  );
+  const bytes = limitOf(profile, "maxComputeWorkgroupStorageSize");
+  return (["decode", "prefill"] as const).flatMap((phase) => {
+    const { linear, attention, reduce_threads, sample_threads } = targetOf(profile).geometries[phase];
+    const isTiled = linear.style === "tiled";
+    const needs = [
+      ["linear", isTiled ? linear.threads_x * linear.threads_y : linear.workgroup, threads, "threads"],
+      ["linear", isTiled ? tileBytes(linear) : 0, bytes, "bytes"],
+      ["attention", attention.threads_per_query, threads, "threads"],
+      ["reduce_threads", reduce_threads, threads, "threads"],
+      ["sample_threads", sample_threads, threads, "threads"],
+    ] as const;
+    return needs
+      .filter(([, need, most]) => need > most)
+      .map(
+        ([part, need, most, unit]) =>
+          `the geometry ${phase}.${part} needs ${need} ${unit} in a workgroup, and the device allows ${most}`,
+      );
+  });
+}
+
 /** Stage 2 for one device of the chain. `profile` is there if the device is. */
 export function checkDevice(
   plan: PlanData,
@@ -66,6 +92,12 @@ export function checkDevice(
     const message = `compile.arena_alignment is ${plan.compile.arena_alignment}, and the device needs at least ${alignment}`;
     findings.push(fault("limit_unmet", ["compile", "arena_alignment"], message));
   }
+  if (profile.backend === "webgpu")
+    findings.push(
+      ...oversizedGeometries(profile).map((message) =>
+        fault("limit_unmet", path, message, "run planrun tune on this device"),
+      ),
+    );
   return {
     profile: profile.backend === "cpu" ? { ...profile, threads: plan.limits.threads ?? profile.threads } : profile,
     findings,

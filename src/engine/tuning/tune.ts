@@ -32,11 +32,12 @@ export interface Change {
 }
 
 const PHASES = ["prefill", "decode"] as const;
-const KINDS: Readonly<Record<Part, Kernel["kind"]>> = {
-  linear: "linear",
-  attention: "attention",
-  reduce_threads: "reduce",
-  sample_threads: "sample",
+/** The kinds of kernel that each part shapes. */
+const KINDS: Readonly<Record<Part, readonly Kernel["kind"][]>> = {
+  linear: ["linear"],
+  attention: ["attention", "convolution", "delta"],
+  reduce_threads: ["reduce"],
+  sample_threads: ["sample", "route"],
 };
 /** A smaller gain is not told from noise. */
 const LEAST_SPEEDUP = 1.03;
@@ -77,7 +78,7 @@ async function decodeMilliseconds(sequence: Sequence, { prompt, decodeSteps, sig
 }
 
 /**
- * Each part of a geometry shapes one kind of kernel, so a round tries the next candidate for every part at once, and reads
+ * Each part of a geometry shapes its own kinds of kernel, so a round tries the next candidate for every part at once, and reads
  * each one's time from the kernel profile. A round whose logits differ from the baseline's counts for nothing.
  */
 export async function tune(job: TuningJob): Promise<{ geometries: Geometries; changes: Change[] }> {
@@ -113,7 +114,10 @@ export async function tune(job: TuningJob): Promise<{ geometries: Geometries; ch
     );
     for (const { phase, part, values } of pairs ? parts.filter(({ values }) => round < values.length) : []) {
       const spent = (kernels: readonly KernelFigures[]): number =>
-        kernels.reduce((sum, own) => sum + (own.phase === phase && own.kind === KINDS[part] ? own.milliseconds : 0), 0);
+        kernels.reduce(
+          (sum, own) => sum + (own.phase === phase && KINDS[part].includes(own.kind) ? own.milliseconds : 0),
+          0,
+        );
       const speedup = speedupOf(pairs?.map(([before, after]) => spent(before) / spent(after)) ?? []);
       consider({ part: `${phase}.${part}`, from: geometries[phase][part], to: values[round], speedup });
     }
