@@ -1,4 +1,4 @@
-// Times a whole `planrun generate` of one token, with and without --locked in turn, and prints medians and their ratio.
+// Times a whole `planrun generate` of one token, with and without --locked in turn, and prints medians and the rounds' median ratio.
 import { execFileSync } from "node:child_process";
 import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
@@ -28,5 +28,5 @@ const rounds = Array.from({ length: ROUNDS }, () => [generate(), generate("--loc
 rmSync(cwd, { recursive: true });
 const [plain, locked] = [0, 1].map((column) => median(rounds.map((round) => round[column])));
 console.log(
-  `Start to first token: ${plain.toFixed(0)} ms unlocked, ${locked.toFixed(0)} ms locked, a ratio of ${(locked / plain).toFixed(2)}.\n`,
+  `Start to first token: ${plain.toFixed(0)} ms unlocked, ${locked.toFixed(0)} ms locked, a ratio of ${median(rounds.map(([without, withLock]) => withLock / without)).toFixed(2)}.\n`,
 );

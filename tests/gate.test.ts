@@ -29,7 +29,8 @@ describe("validate", () => {
     "bad/a, b.yaml": `${HEAD}limits:\n  kv_dtype: F16\n`,
     "odd.yaml": `${HEAD}"x\\n::error::\\e[2J%": 1\n`,
     "policy.yaml":
-      "properties:\n  limits:\n    required: [device_memory_bytes]\n    properties:\n      kv_dtype: { const: f32, description: Ask first. }\n      context_tokens: { maximum: 32 }\n",
+      "properties:\n  limits:\n    required: [device_memory_bytes]\n    properties:\n" +
+      "      kv_dtype: { const: f32, description: Ask first. }\n      context_tokens: { maximum: 32 }\n",
     "typo.json": '{ "propertys": {} }',
   });
   const validate = (...args) => planrun(["validate", ...args], { cwd });
@@ -59,7 +60,8 @@ bad/a, b.yaml: refused (stages run: structure)
       .split("\n")
       .filter((line) => line.startsWith("::"));
     expect(lines).toEqual([
-      '::error file=bad/a%2C b.yaml,line=4,col=13,endColumn=16,title=invalid_value::limits.kv_dtype cannot be "F16"%0Ahint: did you mean "f16"? allowed: f32, f16, q8',
+      '::error file=bad/a%2C b.yaml,line=4,col=13,endColumn=16,title=invalid_value::limits.kv_dtype cannot be "F16"%0A' +
+        'hint: did you mean "f16"? allowed: f32, f16, q8',
       expect.stringContaining('title=unknown_key::unknown key "x\\n::error::\\u001b[2J%25"'),
     ]);
   });
@@ -246,8 +248,10 @@ describe("fmt", () => {
   it.each([
     [
       "plan.yaml",
-      "# Mine.\r\nlimits:\r\n    device_memory_bytes: 1 KiB # ours\r\n# Where.\r\ndevice: {device: 'cpu:0', backend: cpu}\r\nrequired_capabilities:\r\n  persistent_cache: true # chat\r\n  transfers: false\r\nschema_version: 2\r\nmax_mapped_shards: 3\r\n",
-      "# Mine.\nschema_version: 4\n# Where.\ndevice: { backend: cpu, device: 'cpu:0' }\nmax_cached_shards: 3\nrequired_device_capabilities:\n  transfers: false\nrequired_session_capabilities:\n  persistent_cache: true # chat\nlimits:\n  device_memory_bytes: 1024 # 1 KiB; ours\n",
+      "# Mine.\r\nlimits:\r\n    device_memory_bytes: 1 KiB # ours\r\n# Where.\r\ndevice: {device: 'cpu:0', backend: cpu}\r\n" +
+        "required_capabilities:\r\n  persistent_cache: true # chat\r\n  transfers: false\r\nschema_version: 2\r\nmax_mapped_shards: 3\r\n",
+      "# Mine.\nschema_version: 4\n# Where.\ndevice: { backend: cpu, device: 'cpu:0' }\nmax_cached_shards: 3\nrequired_device_capabilities:\n  transfers: false\n" +
+        "required_session_capabilities:\n  persistent_cache: true # chat\nlimits:\n  device_memory_bytes: 1024 # 1 KiB; ours\n",
     ],
     [
       "plan.json",

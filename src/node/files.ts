@@ -1,4 +1,3 @@
-import { randomUUID } from "node:crypto";
 import { chmod, type FileHandle, mkdir, open, realpath, rename, rm, stat, writeFile } from "node:fs/promises";
 import { dirname, isAbsolute } from "node:path";
 import { messageOf, PlanrunError } from "../host/errors.js";
@@ -76,7 +75,8 @@ export function containedName(name: string): string {
 
 /** Makes `path` through a temporary name beside it, so that no reader sees it half made. */
 export async function replaceAtomically(path: string, create: (temporary: string) => Promise<void>): Promise<void> {
-  const temporary = `${path}.${randomUUID()}.tmp`;
+  // The global, which is loaded on first use: importing node:crypto would slow every start.
+  const temporary = `${path}.${crypto.randomUUID()}.tmp`;
   await mkdir(dirname(path), { recursive: true });
   try {
     await create(temporary);

@@ -139,7 +139,8 @@ export function finishLinear(shader: Shader, kernel: LinearKernel, layout: Linea
     );
     const start = perTile;
     perTile += Math.ceil(kernel.sections[index].columns / columns);
-    return `${index > 0 ? "else " : ""}if (part < ${perTile}) { ${name}(first_row, (part - ${start}) * ${columns}, thread, rows${hasSubgroups ? ", subgroup" : ""}); }`;
+    const args = `first_row, (part - ${start}) * ${columns}, thread, rows${hasSubgroups ? ", subgroup" : ""}`;
+    return `${index > 0 ? "else " : ""}if (part < ${perTile}) { ${name}(${args}); }`;
   });
   const { routing } = kernel;
   if (routing) {

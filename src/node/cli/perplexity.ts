@@ -22,7 +22,7 @@ const MAX_TEXT_BYTES = 16 * 2 ** 20;
 function readText(path: string): string {
   const bytes = nodeHost.disk.read(path, MAX_TEXT_BYTES);
   try {
-    return decodeText(bytes).replaceAll("\r\n", "\n");
+    return decodeText(bytes).replace(/\r\n?/g, "\n");
   } catch {
     throw new PlanrunError("file_unreadable", `${path} is not UTF-8 or UTF-16 text`);
   }
