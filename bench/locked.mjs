@@ -27,6 +27,7 @@ const generate = (...flags) => milliseconds("generate", "plan.json", "--tokens",
 const rounds = Array.from({ length: ROUNDS }, () => [generate(), generate("--locked")]);
 rmSync(cwd, { recursive: true });
 const [plain, locked] = [0, 1].map((column) => median(rounds.map((round) => round[column])));
+const ratio = median(rounds.map(([without, withLock]) => withLock / without));
 console.log(
-  `Start to first token: ${plain.toFixed(0)} ms unlocked, ${locked.toFixed(0)} ms locked, a ratio of ${median(rounds.map(([without, withLock]) => withLock / without)).toFixed(2)}.\n`,
+  `Start to first token: ${plain.toFixed(0)} ms unlocked, ${locked.toFixed(0)} ms locked, a ratio of ${ratio.toFixed(2)}.\n`,
 );

@@ -250,7 +250,8 @@ describe("fmt", () => {
       "plan.yaml",
       "# Mine.\r\nlimits:\r\n    device_memory_bytes: 1 KiB # ours\r\n# Where.\r\ndevice: {device: 'cpu:0', backend: cpu}\r\n" +
         "required_capabilities:\r\n  persistent_cache: true # chat\r\n  transfers: false\r\nschema_version: 2\r\nmax_mapped_shards: 3\r\n",
-      "# Mine.\nschema_version: 4\n# Where.\ndevice: { backend: cpu, device: 'cpu:0' }\nmax_cached_shards: 3\nrequired_device_capabilities:\n  transfers: false\n" +
+      "# Mine.\nschema_version: 4\n# Where.\ndevice: { backend: cpu, device: 'cpu:0' }\nmax_cached_shards: 3\n" +
+        "required_device_capabilities:\n  transfers: false\n" +
         "required_session_capabilities:\n  persistent_cache: true # chat\nlimits:\n  device_memory_bytes: 1024 # 1 KiB; ours\n",
     ],
     [

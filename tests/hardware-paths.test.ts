@@ -7,6 +7,7 @@ import { nodeHost } from "../src/node/host.js";
 import { HARDWARE_GEOMETRIES, SOFTWARE_GEOMETRIES } from "../src/planner/target.js";
 import { planrunJson } from "./support/cli.js";
 import { ADAPTER_FEATURES, CPU, DEVICES, profileOf, WEBGPU } from "./support/devices.js";
+import { THOROUGH } from "./support/effort.js";
 import { expectedOf, familyPath } from "./support/families.js";
 import {
   EXPECTED,
@@ -42,7 +43,7 @@ it.each(
   await device.dispose();
 });
 
-describe.each(["phi3", "qwen3_5_text"])("steps in flight on webgpu, for %s", (name) => {
+describe.each(THOROUGH ? ["phi3", "qwen3_5_text"] : ["qwen3_5_text"])("steps in flight on webgpu, for %s", (name) => {
   const expected = expectedOf(name);
 
   it("give the same bits, and leave a state that the next prompt can use after an early stop", async () => {

@@ -31,6 +31,7 @@ const SETUPS = [
 
 describe.each(SETUPS.filter(([, { device_profile }]) => THOROUGH || !device_profile))("on %s", (_, keys, relaxed) => {
   beforeEach(() => void vi.stubEnv("PLANRUN_RELAXED_SIMD", relaxed));
+  const some = keys.device.backend === "webgpu" && !THOROUGH ? 1 : undefined;
 
   it.each(NAMES)("%s gives transformers' logits and greedy tokens, over several prefill chunks", (name) =>
     withModel(modelPath(name), { ...keys, limits: { prefill_chunk_tokens: 16 } }, async (session) => {
@@ -44,27 +45,30 @@ describe.each(SETUPS.filter(([, { device_profile }]) => THOROUGH || !device_prof
     }),
   );
 
-  it.each(NAMES)("%s returns transformers' hidden states for inspect, a row for each token that ran", (name) => {
-    const inspect = ["embedding", "layers.0", "final_norm", "layers.0.mlp", "layers.1.attention"];
-    return withModel(modelPath(name), { ...keys, inspect, limits: { prefill_chunk_tokens: 16 } }, async (session) => {
-      const { prompt, hidden_states: expected, greedy } = EXPECTED[name];
-      await session.generate(prompt, { maxTokens: 1 }).result;
-      const { activations, tokens } = await session.generate(prompt, { ...GREEDY, maxTokens: 3 }).result;
-      const width = expected[0].length;
-      const lastOfPrompt = (key) => activations[key].data.slice((prompt.length - 1) * width, prompt.length * width);
-      for (const [index, state] of expected.entries())
-        expect(relativeError(lastOfPrompt(inspect[index]), state)).toBeLessThan(3e-3);
-      for (const { shape, data } of Object.values(activations))
-        expect([...shape, data.length]).toEqual([prompt.length + 2, width, (prompt.length + 2) * width]);
-      expect([tokens, activations["layers.0.mlp"]]).toEqual([greedy.slice(0, 3), activations["layers.0"]]);
-    });
-  });
+  it.each(NAMES.slice(0, some))(
+    "%s returns transformers' hidden states for inspect, a row for each token that ran",
+    (name) => {
+      const inspect = ["embedding", "layers.0", "final_norm", "layers.0.mlp", "layers.1.attention"];
+      return withModel(modelPath(name), { ...keys, inspect, limits: { prefill_chunk_tokens: 16 } }, async (session) => {
+        const { prompt, hidden_states: expected, greedy } = EXPECTED[name];
+        await session.generate(prompt, { maxTokens: 1 }).result;
+        const { activations, tokens } = await session.generate(prompt, { ...GREEDY, maxTokens: 3 }).result;
+        const width = expected[0].length;
+        const lastOfPrompt = (key) => activations[key].data.slice((prompt.length - 1) * width, prompt.length * width);
+        for (const [index, state] of expected.entries())
+          expect(relativeError(lastOfPrompt(inspect[index]), state)).toBeLessThan(3e-3);
+        for (const { shape, data } of Object.values(activations))
+          expect([...shape, data.length]).toEqual([prompt.length + 2, width, (prompt.length + 2) * width]);
+        expect([tokens, activations["layers.0.mlp"]]).toEqual([greedy.slice(0, 3), activations["layers.0"]]);
+      });
+    },
+  );
 
-  it.each(NAMES)("%s is within f32 rounding with an f32 cache", async (name) => {
+  it.each(NAMES.slice(0, some))("%s is within f32 rounding with an f32 cache", async (name) => {
     expect(await errorOf(name, modelPath(name), { ...keys, limits: { kv_dtype: "f32" } })).toBeLessThan(5e-5);
   });
 
-  it.each(EXPECTED["llama-tied"].transformed.slice(0, keys.device.backend === "webgpu" ? 2 : undefined))(
+  it.each(EXPECTED["llama-tied"].transformed.slice(0, some ?? (keys.device.backend === "webgpu" ? 2 : undefined)))(
     "$transformation equals its dequantized weights",
     async ({ transformation, logits }) => {
       const actual = await logitsOf(

@@ -85,7 +85,7 @@ describe.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))("attention o
     length: random.integer(1, 90),
   };
 
-  it.each(shareOf([...SHAPES, drawn], { ...engine, seed: engine.seed + 1 }, 2))(
+  it.each(shareOf([...SHAPES, drawn], { ...engine, seed: engine.seed + 1 }, 3))(
     "equals the reference for %j, and does not depend on the chunks",
     async (shape) => {
       const actual = await attend(engine, shape, engine.seed, CHUNK);

@@ -32,7 +32,7 @@ function product(x, weight, depth) {
 describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine, seed })))(
   "linear on $name",
   (engine) => {
-    it.each(shareOf(named, engine, 4))("multiplies by $name weights of a random shape", async ({ format, index }) => {
+    it.each(shareOf(named, engine, 6))("multiplies by $name weights of a random shape", async ({ format, index }) => {
       const random = seededRandom(100 * engine.seed + index);
       const [bound, width, depth] = [random.integer(1, 75), random.integer(1, 140), randomDepth(random, format)];
       const rows = random.integer(1, bound);
@@ -53,7 +53,7 @@ describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine,
       expect(relativeError(y.data, product(x, w.values, depth))).toBeLessThan(TOLERANCE);
     });
 
-    it.each(shareOf([{}], engine, 2))("runs sections, taps and epilogues of mixed formats as one kernel", async () => {
+    it.each(shareOf([{}], engine, 3))("runs sections, taps and epilogues of mixed formats as one kernel", async () => {
       const random = seededRandom(engine.seed);
       const [rows, depth] = [random.integer(2, 11), 64];
       const widths = { a: 18, b: 37, c: 37, d: 5, e: 5, f: 5 };
@@ -139,7 +139,7 @@ describe.each(PATH_ENGINES.map((engine, seed) => ({ ...engine, seed })))("linear
       ? FORMATS.slice(3).filter((_, index) => index % 2 === engine.seed % 2)
       : ["f16", FORMATS[8]];
 
-  it.each(shareOf(formats, engine, formats.length > 2 ? 1 : 2).map((format) => [formatName(format), format]))(
+  it.each(shareOf(formats, engine, 2).map((format) => [formatName(format), format]))(
     "multiplies by %s weights in two sections",
     async (_, format) => {
       const random = seededRandom(engine.seed);

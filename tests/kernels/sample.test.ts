@@ -67,10 +67,9 @@ describe("the reference sampler", () => {
 
 // Sampling does not depend on the phase.
 describe.each(
-  [
-    REFERENCE_ENGINE,
-    ...ENGINES.filter(({ name }) => THOROUGH || /(hardware|unusual|SIMD) decode|unusual prefill/.test(name)),
-  ].map((engine, seed) => ({ ...engine, seed })),
+  [REFERENCE_ENGINE, ...ENGINES.filter(({ name }) => THOROUGH || /(hardware|unusual|SIMD) decode/.test(name))].map(
+    (engine, seed) => ({ ...engine, seed }),
+  ),
 )("sample on $name", (engine) => {
   const vocabulary = 1201;
   const history = [5, 1200, 5, 123, 64];
