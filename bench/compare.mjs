@@ -15,9 +15,9 @@ const CONTESTS = [
   { device: "cpu", model: "135M-Q4_0", peer: "llama-cpp", depth: 2048, rounds: 7 },
   { device: "cpu", model: "135M-Q8_0", peer: "llama-cpp", depth: 0, rounds: 7 },
   { device: "cpu", model: "1B-Q4_K_M", peer: "llama-cpp", depth: 0, rounds: 5 },
-  { device: "cpu", model: "135M-Q4_0", peer: "wllama", depth: 0, rounds: 3 },
   { device: "lavapipe", model: "135M-Q4_0", peer: "llama-cpp", depth: 0, rounds: 3 },
   { device: "lavapipe", model: "135M-Q4_0", peer: "llama-cpp", depth: 2048, rounds: 1 },
+  { device: "cpu", model: "135M-Q4_0", peer: "wllama", depth: 0, rounds: 3 },
 ];
 
 const FIGURES = {
