@@ -1,10 +1,10 @@
-import { isPacked, matrixOf, storedBytes } from "../graph/format.js";
-import type { GraphData, Node } from "../graph/node.js";
+import { isPacked } from "../graph/format.js";
+import type { GraphData } from "../graph/node.js";
 import type { AttrsOf } from "../graph/ops/index.js";
 import { PlanrunError } from "../host/errors.js";
 import { Dataflow, opOf } from "./dataflow.js";
 import { type RewriteRule, rewrite } from "./rewrite.js";
-import { splitLargeMatrices } from "./split.js";
+import { isOversized, splitLargeMatrices } from "./split.js";
 import type { Target } from "./target.js";
 
 const expandComposite: RewriteRule = (graph, node, inputs) =>
@@ -32,11 +32,6 @@ const interleavePacked: RewriteRule = (graph, node) =>
     ? graph.leaf(node.leaf, node.shape, { ...node.format, interleaved: true })
     : undefined;
 
-const isLarge = (node: Node, regionBytes: number): boolean =>
-  node.op === "leaf" &&
-  node.leaf.kind !== "input" &&
-  storedBytes(matrixOf(node.format, node.shape as number[])) > regionBytes;
-
 /** Updating in place is sound only if nothing else reads the value that is overwritten. */
 function checkUpdates(flow: Dataflow): void {
   for (const [id, node] of flow.nodes.entries()) {
@@ -54,7 +49,7 @@ export function preprocess(source: GraphData, { regionBytes, stagesInputs }: Tar
   while (graph.nodes.some((node) => opOf(node)?.expand)) graph = rewrite(graph, expandComposite);
   if (graph.nodes.some(({ op }) => op === "transpose")) graph = rewrite(graph, transposeAtLoad(new Dataflow(graph)));
   if (stagesInputs) graph = rewrite(graph, interleavePacked);
-  if (graph.nodes.some((node) => isLarge(node, regionBytes)))
+  if (graph.nodes.some((node) => isOversized(node, regionBytes)))
     graph = rewrite(graph, splitLargeMatrices(new Dataflow(graph), regionBytes));
   const flow = new Dataflow(graph);
   graph = rewrite(graph, undefined, (target, value, node) =>

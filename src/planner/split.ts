@@ -1,6 +1,7 @@
 import type { GraphBuilder, Tensor } from "../graph/builder.js";
 import { isConcrete } from "../graph/dim.js";
 import { type Matrix, matrixOf, storedBytes } from "../graph/format.js";
+import type { Node } from "../graph/node.js";
 import { ROUTE_FIELDS, type Routing } from "../graph/ops/experts.js";
 import { type Dataflow, routingOf } from "./dataflow.js";
 import type { RewriteRule } from "./rewrite.js";
@@ -12,10 +13,18 @@ interface Part {
 
 const MAX_ELEMENTS = 2 ** 31 - 1;
 
+function fitsRegion(matrix: Matrix, regionBytes: number): boolean {
+  return storedBytes(matrix) <= regionBytes && matrix.rows * matrix.columns <= MAX_ELEMENTS;
+}
+
+/** Whether `splitLargeMatrices` may have anything to do with this node. */
+export function isOversized(node: Node, regionBytes: number): boolean {
+  return node.op === "leaf" && isConcrete(node.shape) && !fitsRegion(matrixOf(node.format, node.shape), regionBytes);
+}
+
 /** The size of the fewest equal parts that fit, in whole `unit`s of rows. */
 function rowsPerPart({ format, rows, columns }: Matrix, unit: number, regionBytes: number): number | undefined {
-  const fits = (count: number): boolean =>
-    storedBytes({ format, rows: count, columns }) <= regionBytes && count * columns <= MAX_ELEMENTS;
+  const fits = (count: number): boolean => fitsRegion({ format, rows: count, columns }, regionBytes);
   if (fits(rows) || !fits(unit)) return undefined;
   for (let parts = Math.max(2, Math.ceil(storedBytes({ format, rows, columns }) / regionBytes)); ; parts++) {
     const count = unit * Math.ceil(rows / parts / unit);

@@ -198,3 +198,11 @@ describe.each(BACKEND_ENGINES)("weights on $name", (engine) => {
     expect(relativeError(y.data, product(x, w.values, depth))).toBeLessThan(TOLERANCE);
   });
 });
+
+it("splits a matrix that fits a region, but has more weights than an i32 can index", () => {
+  const graph = new GraphBuilder();
+  const weight = graph.param("w", [2 ** 17 + 4, 2 ** 14], { bits: 2, groupSize: 256, bias: true });
+  graph.output("y", graph.apply("linear", [graph.input("x", [1, 2 ** 14]), weight]));
+  const { slots } = compileGraph(REFERENCE_ENGINE, graph, { target: { regionBytes: 2 ** 30 } });
+  expect(slots.flatMap(({ pieces }) => pieces.map(({ rows }) => rows))).toEqual([2 ** 16 + 4, 2 ** 16]);
+});
