@@ -2,7 +2,7 @@ import { GraphBuilder } from "../graph/builder.js";
 import { affineFormat } from "../graph/format.js";
 import { messageOf } from "../host/errors.js";
 import type { Host } from "../host/host.js";
-import { type LinearPath, PATH_FEATURES, type Phase, pathsOf, withPaths } from "../host/profile.js";
+import { type LinearPath, PATH_FEATURES, PHASES, type Phase, pathsOf, withPaths } from "../host/profile.js";
 import { CompilePipeline } from "../planner/pipeline.js";
 import { targetOf } from "../planner/target.js";
 import type { Device } from "./device.js";
@@ -62,7 +62,7 @@ export async function faultyFeature(
   device: Device,
 ): Promise<{ feature: string; reason: string } | undefined> {
   const { geometries } = targetOf(device.profile);
-  for (const phase of ["decode", "prefill"] as const) {
+  for (const phase of PHASES) {
     for (const path of pathsOf(geometries[phase].linear)) {
       const feature = PATH_FEATURES[path];
       if (!device.profile.features.includes(feature)) continue;

@@ -57,3 +57,8 @@ export function compareTrials(trials: readonly Trial[], tolerance: number): Meas
     })
     .sort((a, b) => a.seconds - b.seconds);
 }
+
+/** Token ids spread over the vocabulary, so that no tokenizer is needed. */
+export function syntheticPrompt(length: number, vocabularySize: number): number[] {
+  return Array.from({ length }, (_, index) => (index * 7919 + 1) % vocabularySize);
+}

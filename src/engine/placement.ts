@@ -9,7 +9,7 @@ import { type Candidate, candidates, chooseDevice, reasonOf } from "../validate/
 import { localMachine, type ModelOptions } from "../validate/stages.js";
 import { DeviceFallbackError, type Fallback, isDeviceFault } from "./fallback.js";
 import { GREEDY } from "./generation/settings.js";
-import { compareTrials, type Trial, timeTrial } from "./measure.js";
+import { compareTrials, syntheticPrompt, type Trial, timeTrial } from "./measure.js";
 import { loadSeat, type Seat } from "./seat.js";
 
 export interface OpenOptions extends ModelOptions {
@@ -142,11 +142,8 @@ export class Placement {
       return await timeTrial(candidate.spec, 3, async () => {
         const logits: Float32Array[] = [];
         sequence.truncateFor([], "none");
-        for (let token = 0; token < count; token++) {
-          logits.push(
-            (await sequence.step("decode", [(token * 7919 + 1) % graph.vocabularySize], GREEDY, { logits: true }))
-              ?.logits as Float32Array,
-          );
+        for (const token of syntheticPrompt(count, graph.vocabularySize)) {
+          logits.push((await sequence.step("decode", [token], GREEDY, { logits: true }))?.logits as Float32Array);
         }
         return logits;
       });

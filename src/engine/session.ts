@@ -4,8 +4,7 @@ import type { DeviceSpec } from "../host/profile.js";
 import type { ChatMessage } from "../models/chat.js";
 import type { SessionCapabilities } from "../plan/capabilities.js";
 import { PlanError } from "../plan/diagnostic.js";
-import { internalsOf } from "../plan/execution-plan.js";
-import { type ModelChoice, NO_MODEL, resolveModel } from "../validate/stages.js";
+import { demandModel, type ModelChoice } from "../validate/stages.js";
 import { demandSuitableModel, reportOf, type ValidatedPlan } from "../validate/validated.js";
 import type { DeviceCounters } from "./device.js";
 import type { Fallback } from "./fallback.js";
@@ -124,8 +123,7 @@ export async function openModelSession(
 ): Promise<ModelSession> {
   const report = reportOf(validated);
   const { plan } = validated;
-  const model = await resolveModel(host, plan, choice ?? report.model ?? true, options);
-  if (!model) throw new PlanError([internalsOf(plan).source.locate(NO_MODEL)]);
+  const model = await demandModel(host, plan, choice ?? report.model ?? true, options);
   demandSuitableModel(plan, model.graph);
   const missing = plan.validateSessionCapabilities(CAPABILITIES);
   if (missing.length > 0) throw new PlanError(missing);

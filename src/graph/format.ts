@@ -60,6 +60,11 @@ export function isPacked(format: Format): format is PackedFormat {
   return typeof format !== "string";
 }
 
+/** Whether each level of a code table is an i8, as integer dot products need. */
+export function isByteTable(table: readonly number[]): boolean {
+  return table.every((level) => level === (level << 24) >> 24);
+}
+
 export function dtypeOf(format: Format): DType {
   return format === "i32" || format === "bool" ? format : "f32";
 }

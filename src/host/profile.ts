@@ -110,7 +110,9 @@ export type Geometries = z.output<typeof geometries>;
 export type PhaseGeometry = z.output<typeof phaseGeometry>;
 export type LinearGeometry = z.output<typeof linearGeometry>;
 export type AttentionGeometry = z.output<typeof attentionGeometry>;
-export type Phase = "decode" | "prefill";
+
+export const PHASES = ["prefill", "decode"] as const;
+export type Phase = (typeof PHASES)[number];
 
 /** The feature that each optional path of a linear kernel needs. */
 export const PATH_FEATURES = { subgroups: "subgroups", packed_dots: PACKED_DOTS, half_tiles: "shader-f16" } as const;

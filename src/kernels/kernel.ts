@@ -87,8 +87,12 @@ export interface LinearKernel extends KernelBase {
   };
 }
 
-export function weightFormats({ sections, operands }: LinearKernel): Format[] {
-  return sections.flatMap(({ taps }) => taps.map(({ operand }) => operands[operand].format));
+export function weightOperands({ sections }: LinearKernel): number[] {
+  return [...new Set(sections.flatMap(({ taps }) => taps.map(({ operand }) => operand)))];
+}
+
+export function weightFormats(kernel: LinearKernel): Format[] {
+  return weightOperands(kernel).map((operand) => kernel.operands[operand].format);
 }
 
 /** The rows of one matrix in a weight operand, which for experts holds several. */

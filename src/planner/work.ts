@@ -5,6 +5,7 @@ import {
   type LinearKernel,
   matrixRows,
   PROBE_ROW,
+  weightOperands,
 } from "../kernels/kernel.js";
 
 /** The least that a kernel must do, whatever its geometry. */
@@ -21,7 +22,7 @@ const rowBytes = (matrix: Matrix): number => storedBytes(matrix) / Math.max(1, m
 function linearWork(kernel: LinearKernel, rows: number): Work {
   const { sections, operands, input, routing } = kernel;
   const depth = operands[input].columns;
-  const weights = [...new Set(sections.flatMap(({ taps }) => taps.map(({ operand }) => operand)))];
+  const weights = weightOperands(kernel);
   const matrices = routing ? (Math.min(rows, routing.experts) * routing.held) / routing.experts : 1;
   return {
     operations: rows * depth * sum(sections.map(({ columns, taps }) => columns * taps.length)),

@@ -1,4 +1,12 @@
-import { type DeviceProfile, type DeviceSpec, deviceName, findDevice, limitOf, tileBytes } from "../host/profile.js";
+import {
+  type DeviceProfile,
+  type DeviceSpec,
+  deviceName,
+  findDevice,
+  limitOf,
+  PHASES,
+  tileBytes,
+} from "../host/profile.js";
 import { nearest, quote, suggest } from "../host/text.js";
 import { missingDeviceCapabilities } from "../plan/capabilities.js";
 import { BACKENDS, exampleDevices, isPossibleDevice } from "../plan/device-names.js";
@@ -52,7 +60,7 @@ function oversizedGeometries(profile: DeviceProfile): string[] {
     limitOf(profile, "maxComputeWorkgroupSizeX"),
   );
   const bytes = limitOf(profile, "maxComputeWorkgroupStorageSize");
-  return (["decode", "prefill"] as const).flatMap((phase) => {
+  return PHASES.flatMap((phase) => {
     const { linear, attention, reduce_threads, sample_threads } = targetOf(profile).geometries[phase];
     const isTiled = linear.style === "tiled";
     const needs = [

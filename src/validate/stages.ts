@@ -2,7 +2,7 @@ import type { PlanrunError } from "../host/errors.js";
 import type { Host, ModelReference, TransferOptions } from "../host/host.js";
 import { PROFILE_VERSION, type Profile } from "../host/profile.js";
 import type { Model } from "../models/model.js";
-import { type Diagnostic, type Finding, fault, faultOf, isError } from "../plan/diagnostic.js";
+import { type Diagnostic, type Finding, fault, faultOf, isError, PlanError } from "../plan/diagnostic.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { parseProfile, readProfileFile } from "../plan/files.js";
 import type { PlanData } from "../plan/schema.js";
@@ -143,4 +143,16 @@ export async function runStages(host: Host, plan: ExecutionPlan, options: StageO
   if (misfits.length > 0) return report([...early, ...misfits, ...template]);
   choice = machine && chooseDevice(candidates(data, machine, model.graph), isOwn);
   return report([...(choice?.findings ?? checkOnAssumedDevice(data, model)), ...template], { machine, model, choice });
+}
+
+/** `resolveModel`, for a caller that cannot do without one. */
+export async function demandModel(
+  host: Host,
+  plan: ExecutionPlan,
+  choice: ModelChoice,
+  options: ModelOptions,
+): Promise<Model> {
+  const model = await resolveModel(host, plan, choice, options);
+  if (!model) throw new PlanError([internalsOf(plan).source.locate(NO_MODEL)]);
+  return model;
 }

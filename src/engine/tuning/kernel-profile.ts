@@ -1,6 +1,6 @@
 import { formatName } from "../../graph/format.js";
-import type { Phase } from "../../host/profile.js";
-import type { Kernel } from "../../kernels/kernel.js";
+import { PHASES, type Phase } from "../../host/profile.js";
+import { type Kernel, weightOperands } from "../../kernels/kernel.js";
 import { workOf } from "../../planner/work.js";
 import type { Sequence } from "../generation/sequence.js";
 import { GREEDY } from "../generation/settings.js";
@@ -33,16 +33,9 @@ interface Tally {
   operations: number;
 }
 
-/** Token ids spread over the vocabulary, so that no tokenizer is needed. */
-export function syntheticPrompt(length: number, vocabularySize: number): number[] {
-  return Array.from({ length }, (_, index) => (index * 7919 + 1) % vocabularySize);
-}
-
 function weightsOf(kernel: Kernel): string | undefined {
   if (kernel.kind !== "linear") return undefined;
-  const weights = [
-    ...new Set(kernel.sections.flatMap(({ taps }) => taps.map(({ operand }) => kernel.operands[operand]))),
-  ];
+  const weights = weightOperands(kernel).map((operand) => kernel.operands[operand]);
   const formats = new Set(weights.map(({ format }) => formatName(format)));
   return `${weights.reduce((sum, { rows }) => sum + rows, 0)}x${weights[0].columns} ${[...formats].join(",")}`;
 }
@@ -76,7 +69,7 @@ export async function profileKernels(
     for (let index = 0; index < decodeSteps; index++)
       await step("decode", run * decodeSteps + index, [prompt[index % prompt.length]], prompt.length + index + 1);
   }
-  return (["prefill", "decode"] as const).flatMap((phase) =>
+  return PHASES.flatMap((phase) =>
     [...samples[phase]]
       .map(([kernel, tallies]) => {
         const typical = (field: keyof Tally): number => median(tallies.map((tally) => tally[field]));

@@ -1,4 +1,4 @@
-import type { Geometries, Phase, PhaseGeometry } from "../../host/profile.js";
+import { type Geometries, PHASES, type Phase, type PhaseGeometry } from "../../host/profile.js";
 import type { Kernel } from "../../kernels/kernel.js";
 import type { Sequence } from "../generation/sequence.js";
 import { GREEDY } from "../generation/settings.js";
@@ -31,7 +31,6 @@ export interface Change {
   readonly speedup: number;
 }
 
-const PHASES = ["prefill", "decode"] as const;
 /** The kinds of kernel that each part shapes. */
 const KINDS: Readonly<Record<Part, readonly Kernel["kind"][]>> = {
   linear: ["linear"],

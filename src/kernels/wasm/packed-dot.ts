@@ -1,6 +1,7 @@
 import {
   BAND_ROWS,
   BLOCK_CODES,
+  isByteTable,
   type PackedFormat,
   type Plane,
   packedLayout,
@@ -29,7 +30,7 @@ export function suitsNarrowDot({ bits, codeTable }: PackedFormat): boolean {
 }
 
 function tableVector(module: WasmModule, table: readonly number[]): string {
-  if (table.length > 16 || table.some((level) => level !== (level << 24) >> 24)) {
+  if (table.length > 16 || !isByteTable(table)) {
     throw new PlanrunError("compile_failed", "the cpu backend takes code tables of at most 16 levels, each an i8");
   }
   return module.bits(...new Uint32Array(Int8Array.from(range(16), (code) => table[code] ?? 0).buffer));

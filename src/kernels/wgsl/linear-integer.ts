@@ -1,4 +1,4 @@
-import { BLOCK_CODES, isPacked, type PackedFormat } from "../../graph/format.js";
+import { BLOCK_CODES, isByteTable, isPacked, type PackedFormat } from "../../graph/format.js";
 import { code, type Lines, range } from "../code.js";
 import { type LinearKernel, MAX_TAPS, weightFormats } from "../kernel.js";
 import { spansOf } from "../staging.js";
@@ -16,10 +16,9 @@ const STEP_BLOCKS = 2;
 const HALVES = range(2);
 
 export function suitsPackedDots(kernel: LinearKernel): boolean {
-  const isByte = (level: number): boolean => level === (level << 24) >> 24;
   return (
     kernel.operands[kernel.input].columns % BLOCK_CODES === 0 &&
-    weightFormats(kernel).every((format) => isPacked(format) && (format.codeTable?.every(isByte) ?? true))
+    weightFormats(kernel).every((format) => isPacked(format) && isByteTable(format.codeTable ?? []))
   );
 }
 

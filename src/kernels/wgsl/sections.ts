@@ -1,6 +1,6 @@
 import type { RouteField } from "../../graph/ops/experts.js";
 import { code, type Lines } from "../code.js";
-import { type LinearKernel, matrixRows } from "../kernel.js";
+import { type LinearKernel, matrixRows, weightOperands } from "../kernel.js";
 import { loadRouteField } from "./route.js";
 import { evaluate, runBody } from "./scalar.js";
 import { Shader, type WgslKernel } from "./shader.js";
@@ -11,10 +11,7 @@ import { Shader, type WgslKernel } from "./shader.js";
  */
 
 export function linearShaderOf(kernel: LinearKernel): Shader {
-  return new Shader(kernel, [
-    kernel.input,
-    ...kernel.sections.flatMap(({ taps }) => taps.map(({ operand }) => operand)),
-  ]);
+  return new Shader(kernel, [kernel.input, ...weightOperands(kernel)]);
 }
 
 /** `count`, in a form that is no constant. A driver would unroll the loop over depth whole, and take seconds to compile it. */

@@ -1,8 +1,8 @@
 import type { Prompter } from "../../engine/generation/prompter.js";
 import type { GenerationStats } from "../../engine/generation/reply.js";
-import { median } from "../../engine/measure.js";
+import { median, syntheticPrompt } from "../../engine/measure.js";
 import { measureCeilings } from "../../engine/tuning/ceilings.js";
-import { profileKernels, syntheticPrompt } from "../../engine/tuning/kernel-profile.js";
+import { profileKernels } from "../../engine/tuning/kernel-profile.js";
 import { PlanrunError } from "../../host/errors.js";
 import { deviceName } from "../../host/profile.js";
 import { formatBytes } from "../../host/text.js";

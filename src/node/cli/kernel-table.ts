@@ -1,5 +1,6 @@
 import type { Ceilings } from "../../engine/tuning/ceilings.js";
 import type { KernelFigures } from "../../engine/tuning/kernel-profile.js";
+import { PHASES } from "../../host/profile.js";
 
 const billions = (value: number): string => (value / 1e9).toFixed(1);
 const percent = (share: number): string => `${Math.round(100 * share)}%`;
@@ -22,7 +23,7 @@ export function kernelTable(kernels: readonly KernelFigures[], ceilings: Ceiling
     billions(value),
     ceilings ? percent(value / ceiling) : "-",
   ];
-  const tables = (["prefill", "decode"] as const).flatMap((phase) => {
+  const tables = PHASES.flatMap((phase) => {
     const own = kernels.filter((figures) => figures.phase === phase);
     const total = own.reduce((sum, { milliseconds }) => sum + milliseconds, 0);
     const rows = own.map((figures) => [

@@ -3,9 +3,8 @@ import { type Perplexity, perplexity } from "../../engine/perplexity.js";
 import { PlanrunError } from "../../host/errors.js";
 import { deviceName } from "../../host/profile.js";
 import { decodeText, formatBytes } from "../../host/text.js";
-import { PlanError } from "../../plan/diagnostic.js";
-import { type ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
-import { NO_MODEL, resolveModel } from "../../validate/stages.js";
+import type { ExecutionPlan } from "../../plan/execution-plan.js";
+import { demandModel } from "../../validate/stages.js";
 import { nodeHost } from "../host.js";
 import { printJson } from "./terminal.js";
 import { type ModelFlags, withStatus } from "./with-session.js";
@@ -33,8 +32,7 @@ export async function perplexityCommand(path: string, flags: PerplexityFlags): P
   await withStatus(async (reporting, status) => {
     const options = { ...reporting, locked: flags.locked, maxTokens: flags.maxTokens };
     const { plan } = await validateHere(nodeHost, path, options);
-    const model = await resolveModel(nodeHost, plan, flags.model ?? true, options);
-    if (!model) throw new PlanError([internalsOf(plan).source.locate(NO_MODEL)]);
+    const model = await demandModel(nodeHost, plan, flags.model ?? true, options);
     const measure = (under: ExecutionPlan): Promise<Perplexity> =>
       perplexity(nodeHost, under, model, text, {
         ...options,

@@ -1,17 +1,16 @@
 import { validateHere } from "../../engine/load.js";
+import { syntheticPrompt } from "../../engine/measure.js";
 import { Placement } from "../../engine/placement.js";
 import { candidatesFor } from "../../engine/tuning/candidates.js";
-import { syntheticPrompt } from "../../engine/tuning/kernel-profile.js";
 import { type Rebuild, tune } from "../../engine/tuning/tune.js";
 import { PlanrunError } from "../../host/errors.js";
 import { type DeviceProfile, deviceName, findDevice, type Geometries, type Profile } from "../../host/profile.js";
-import { PlanError } from "../../plan/diagnostic.js";
 import { internalsOf } from "../../plan/execution-plan.js";
 import { readProfileFile } from "../../plan/files.js";
 import { contextTokensOf } from "../../planner/plan-model.js";
 import { targetOf } from "../../planner/target.js";
 import { checkProgram } from "../../validate/model.js";
-import { localMachine, NO_MODEL, resolveModel } from "../../validate/stages.js";
+import { demandModel, localMachine } from "../../validate/stages.js";
 import { demandSuitableModel } from "../../validate/validated.js";
 import { saveFile, statIfPresent } from "../files.js";
 import { nodeHost } from "../host.js";
@@ -43,9 +42,8 @@ export async function tuneCommand(path: string, flags: TuneFlags): Promise<void>
   await withStatus(async (reporting, status) => {
     const options = { ...reporting, locked: flags.locked };
     const { plan } = await validateHere(nodeHost, path, options);
-    const { data, source } = internalsOf(plan);
-    const model = await resolveModel(nodeHost, plan, flags.model ?? true, options);
-    if (!model) throw new PlanError([source.locate(NO_MODEL)]);
+    const { data } = internalsOf(plan);
+    const model = await demandModel(nodeHost, plan, flags.model ?? true, options);
     demandSuitableModel(plan, model.graph);
     const context = contextTokensOf(data, model.graph);
     const decodeSteps = Math.min(DECODE_STEPS, context >> 1);
