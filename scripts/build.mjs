@@ -1,6 +1,7 @@
 // Compiles src/ to dist/, from scratch so that no stale file is shipped, and bundles the command line and the library into dist/bin.
 import { spawnSync } from "node:child_process";
-import { chmodSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { createHash } from "node:crypto";
+import { chmodSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { build } from "esbuild";
@@ -14,6 +15,11 @@ const { status } = spawnSync(process.execPath, [join(root, "node_modules/typescr
   stdio: "inherit",
 });
 if (status !== 0) process.exit(1);
+
+// Cached Programs are keyed by this, so that one version's builds never share them.
+const modules = readdirSync(join(root, "dist"), { recursive: true }).filter((name) => name.endsWith(".js"));
+const digest = modules.sort().reduce((hash, name) => hash.update(read("dist", name)), createHash("sha256"));
+writeFileSync(join(root, "dist/build-id"), digest.digest("hex"));
 
 // Finding and linking these packages' hundred-odd modules would take most of the time of `planrun validate`.
 const BUNDLED = ["commander", "yaml", "zod", "@noble/hashes"];

@@ -4,6 +4,7 @@ import { existsSync, readFileSync } from "node:fs";
 import { fileURLToPath } from "node:url";
 import { zodToJsonSchema } from "zod-to-json-schema";
 import { recordSchema } from "../dist/engine/record/schema.js";
+import { graphSchema } from "../dist/graph/document/schema.js";
 import { profileSchema } from "../dist/host/profile.js";
 import { FAMILIES } from "../dist/models/families/index.js";
 import { PRE_TOKENIZERS } from "../dist/models/gguf/pre-tokenizers.js";
@@ -83,6 +84,7 @@ const files = {
   "docs/models.md": readFileSync(pathOf("docs/models.md"), "utf8").replace(/<!-- Generated.*-->/s, () => SUPPORTED),
   "schemas/plan.schema.json": json(planJsonSchema()),
   "schemas/profile.schema.json": json({ title: "planrun profile", ...jsonSchemaOf(profileSchema) }),
+  "schemas/graph.schema.json": json({ title: "planrun graph", ...zodToJsonSchema(graphSchema) }),
   "schemas/lock.schema.json": json({ title: "planrun lock", ...jsonSchemaOf(lockSchema) }),
   "schemas/record.schema.json": json({ title: "planrun run record", ...jsonSchemaOf(recordSchema) }),
   "docs/plan-keys.md": `${NOTICE}

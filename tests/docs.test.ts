@@ -4,6 +4,9 @@ import { dirname, join, resolve } from "node:path";
 import { promisify } from "node:util";
 import { afterAll, describe, expect, it } from "vitest";
 import { parse } from "yaml";
+import { bindShape, elementCount } from "../src/graph/dim.js";
+import { tensorFileBytes } from "../src/models/tensor-file.js";
+import { saveFile } from "../src/node/files.js";
 import { planrun } from "./support/cli.js";
 import { mockHub } from "./support/hub.js";
 import { editedModel, scratchFolder, withKeys } from "./support/models.js";
@@ -18,6 +21,7 @@ function project() {
   const cwd = join(scratchFolder(), "project");
   mkdirSync(join(cwd, "node_modules"), { recursive: true });
   symlinkSync(resolve("."), join(cwd, "node_modules/planrun"));
+  symlinkSync(resolve("examples"), join(cwd, "examples"));
   cpSync("README.md", join(cwd, "README.md"));
   for (const copy of ["plans", "../before/plans"]) cpSync("plans", join(cwd, copy), { recursive: true });
   return cwd;
@@ -60,6 +64,17 @@ const RUNNERS = {
       name,
     ])(text, cwd);
     expect(stdout).toMatch(/default.yaml: refused.*\n.*quantized.yaml: valid/);
+  },
+  "json graph": async (text, cwd) => {
+    const { inputs, params } = JSON.parse(text);
+    const ones = (tensors) =>
+      Object.entries(tensors).map(([name, { shape: written }]) => {
+        const shape = bindShape(written, { batch: 2 });
+        return { name, dtype: "f32", shape, values: () => new Float32Array(elementCount(shape)).fill(1) };
+      });
+    writeFileSync(join(cwd, "net.json"), text);
+    await saveFile(join(cwd, "net.safetensors"), tensorFileBytes(ones(params)));
+    await saveFile(join(cwd, "in.safetensors"), tensorFileBytes(ones(inputs)));
   },
   js: async (text, cwd) => {
     writeFileSync(join(cwd, "example.mjs"), text);

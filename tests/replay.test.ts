@@ -22,7 +22,7 @@ import {
   withHeader,
   withModel,
 } from "./support/models.js";
-import { runnablePlan } from "./support/random-plan.js";
+import { runnablePlan } from "./support/random-plan.mjs";
 import { watchedHost } from "./support/watched-host.js";
 
 const model = modelPath("llama-tied");

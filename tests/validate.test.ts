@@ -25,7 +25,6 @@ describe("the device stage", () => {
     [{ prepared_checkpoint_cache: { directory: "d", max_bytes: 1 } }, "/prepared_checkpoint_cache"],
     [{ rank_devices: [GPU] }, "/rank_devices"],
     [{ limits: { batch: 2 } }, "/limits/batch"],
-    [{ compile: { mode: "aot" } }, "/compile/mode"],
   ])("refuses %j by name", async (keys, path) => {
     expect(await refusal(keys)).toContainEqual(
       expect.objectContaining({ code: "unsupported", path, severity: "error" }),

@@ -1,13 +1,13 @@
 import { elementCount } from "../graph/dim.js";
 import { bytesOf, type TensorArray, type TensorValue } from "../graph/param.js";
-import { invariant, PlanrunError } from "../host/errors.js";
+import { PlanrunError } from "../host/errors.js";
 import { type Kernel, MAX_RUNTIME_DIMS, rowCount } from "../kernels/kernel.js";
-import type { ManifestEntry, Program, Range, Step, Variant } from "../planner/program.js";
+import { type ManifestEntry, type Program, type Range, type Step, stepsOf, type Variant } from "../planner/program.js";
 import { DIMS_REGION } from "../planner/specialize.js";
 import type { BufferRange, Read, SubmitOptions } from "./backends/backend.js";
 import type { Device } from "./device.js";
 import { RegionSet } from "./region-set.js";
-import { isPersistent, type WeightStore } from "./weight-store.js";
+import type { WeightStore } from "./weight-store.js";
 
 /** Is told how long each step took. */
 export type KernelListener = (kernel: Kernel, milliseconds: number, rows: number) => void;
@@ -39,46 +39,52 @@ function shapeAt({ shape, rows }: ManifestEntry, dims: Int32Array): readonly num
   return rows ? shape.with(0, rowCount(rows, dims)) : shape;
 }
 
-/** Obeys a Program. All that it needs is allocated, compiled and bound when it is made, so a run does none of that. */
+export interface ExecutorOptions {
+  /** Regions that another owns, and that are large enough. Executors that never run at once can share them. */
+  readonly workspace?: RegionSet;
+  /** Compile a variant's kernels when it first runs. */
+  readonly lazy?: boolean;
+  /** The most variants that stay compiled. The oldest leaves first. Default: all. */
+  readonly capacity?: number;
+}
+
+/** Obeys a Program. Its buffers are allocated when it is made, and unless it is told otherwise, its kernels compiled and bound. */
 export class Executor {
   readonly program: Program;
   readonly #device: Device;
   readonly #store: WeightStore;
   readonly #regions: RegionSet;
+  readonly #capacity: number;
+  readonly #compiled = new Map<Variant, { readonly kernels: readonly Kernel[]; readonly ready: Promise<void> }>();
   readonly #bound = new Map<Step, BoundStep>();
 
-  private constructor(device: Device, program: Program, store: WeightStore, regions: RegionSet) {
+  private constructor(device: Device, program: Program, store: WeightStore, regions: RegionSet, capacity: number) {
     this.#device = device;
     this.program = program;
     this.#store = store;
     this.#regions = regions;
+    this.#capacity = capacity;
   }
 
-  static async create(device: Device, program: Program, store: WeightStore): Promise<Executor> {
-    const regions = await RegionSet.allocate(
+  static async create(
+    device: Device,
+    program: Program,
+    store: WeightStore,
+    options: ExecutorOptions = {},
+  ): Promise<Executor> {
+    const { workspace = store.regions, lazy = false, capacity = program.variants.length } = options;
+    const executor = new Executor(
       device,
-      program.regions.filter((region) => !isPersistent(region)),
-      store.regions,
+      program,
+      store,
+      await RegionSet.allocate(device, program.regions, workspace),
+      capacity,
     );
-    const compiled = new Map(
-      await Promise.all(
-        program.kernels.map(async (kernel) => [kernel.key, { kernel, code: await device.compile(kernel) }] as const),
-      ).catch((error: unknown) => {
-        regions.dispose();
-        throw error;
-      }),
-    );
-    const executor = new Executor(device, program, store, regions);
-    for (const step of program.variants.flatMap(({ segments }) => segments.flatMap(({ steps }) => steps))) {
-      const entry = compiled.get(step.kernel);
-      invariant(entry, `the Program lacks the kernel ${step.kernel}`);
-      const buffers = step.buffers.map((buffer) =>
-        "slot" in buffer ? store.slot(buffer.slot) : regions.resolve(buffer),
-      );
-      executor.#bound.set(step, {
-        kernel: entry.kernel,
-        handle: device.bind(entry.code, buffers, regions.resolve(DIMS_RANGE).buffer),
-      });
+    try {
+      await Promise.all(program.variants.slice(0, lazy ? 0 : capacity).map((variant) => executor.#prepare(variant)));
+    } catch (error) {
+      executor.dispose();
+      throw error;
     }
     return executor;
   }
@@ -96,6 +102,7 @@ export class Executor {
       }
       dims[index] = value;
     }
+    await this.#prepare(variant);
     const results: [string, TensorValue][] = [];
     for (const { before, steps, after } of variant.segments) {
       if (before.some(({ kind }) => kind === "write_inputs")) this.#writeInputs(variant, request, dims);
@@ -123,19 +130,8 @@ export class Executor {
   async snapshotState(): Promise<StateSnapshot> {
     const readback = this.program.regions.find(({ kind }) => kind === "readback");
     const snapshot = new Map<string, Uint8Array>();
-    for (const { id, bytes: size } of this.program.regions.filter(({ kind }) => kind === "state")) {
-      const copy = new Uint8Array(size);
-      const step = readback?.bytes ?? size;
-      for (let offset = 0; offset < size; offset += step) {
-        const bytes = Math.min(step, size - offset);
-        const source = this.#store.regions.resolve({ region: id, offset, bytes });
-        const staging = readback && this.#regions.resolve({ region: readback.id, offset: 0, bytes });
-        await this.#device.submit([], new Int32Array(), [
-          { source, staging, target: copy.subarray(offset, offset + bytes) },
-        ]);
-      }
-      snapshot.set(id, copy);
-    }
+    for (const { id, bytes } of this.program.regions.filter(({ kind }) => kind === "state"))
+      snapshot.set(id, await this.#regions.read({ region: id, offset: 0, bytes }, readback));
     return snapshot;
   }
 
@@ -146,7 +142,38 @@ export class Executor {
 
   dispose(): void {
     this.#regions.dispose();
-    for (const kernel of this.program.kernels) this.#device.releaseKernel(kernel);
+    for (const variant of [...this.#compiled.keys()]) this.#release(variant);
+  }
+
+  #prepare(variant: Variant): Promise<void> {
+    const known = this.#compiled.get(variant);
+    if (known) return known.ready;
+    const [oldest] = this.#compiled.keys();
+    const keys = new Set(stepsOf(variant).map(({ kernel }) => kernel));
+    const kernels = this.program.kernels.filter(({ key }) => keys.has(key));
+    const ready = this.#bind(variant, kernels);
+    if (this.#compiled.size === this.#capacity) this.#release(oldest);
+    this.#compiled.set(variant, { kernels, ready });
+    return ready;
+  }
+
+  async #bind(variant: Variant, kernels: readonly Kernel[]): Promise<void> {
+    const codes = await Promise.all(kernels.map((kernel) => this.#device.compile(kernel)));
+    const places = new Map(kernels.map(({ key }, index) => [key, index]));
+    const dims = this.#regions.resolve(DIMS_RANGE).buffer;
+    for (const step of stepsOf(variant)) {
+      const index = places.get(step.kernel) as number;
+      const buffers = step.buffers.map((buffer) =>
+        "slot" in buffer ? this.#store.slot(buffer.slot) : this.#regions.resolve(buffer),
+      );
+      this.#bound.set(step, { kernel: kernels[index], handle: this.#device.bind(codes[index], buffers, dims) });
+    }
+  }
+
+  #release(variant: Variant): void {
+    for (const kernel of this.#compiled.get(variant)?.kernels ?? []) this.#device.releaseKernel(kernel);
+    for (const step of stepsOf(variant)) this.#bound.delete(step);
+    this.#compiled.delete(variant);
   }
 
   #writeInputs({ manifest }: Variant, { inputs }: RunRequest, dims: Int32Array): void {

@@ -3,8 +3,16 @@
 export type { HirModule } from "../graph/blocks.js";
 export type { Tensor } from "../graph/builder.js";
 export type { Dim, DimValues, Shape } from "../graph/dim.js";
+export type { GraphDocument } from "../graph/document/schema.js";
 export type { DType } from "../graph/format.js";
-export { Graph, type Operand, type ReduceOptions } from "../graph/graph.js";
+export {
+  type AttentionOptions,
+  Graph,
+  type Operand,
+  type ReduceOptions,
+  type Results,
+  type RopeOptions,
+} from "../graph/graph.js";
 export type { TensorArray, TensorValue } from "../graph/param.js";
 export { type ErrorCode, PlanrunError } from "../host/errors.js";
 export type { ModelReference, Progress } from "../host/host.js";
@@ -16,7 +24,28 @@ export type { DeviceCapabilities, SessionCapabilities } from "../plan/capabiliti
 export { type Diagnostic, PlanError } from "../plan/diagnostic.js";
 export { ExecutionPlan, type ParseOptions } from "../plan/execution-plan.js";
 export type { PlanDocument } from "../plan/schema.js";
-export type { Program } from "../planner/program.js";
+export type { AotCacheOptions, AotCacheStats } from "../planner/aot-cache.js";
+export type { Binding } from "../planner/binding.js";
+export type { FusionReport } from "../planner/fuse.js";
+export {
+  type Component,
+  type ModelCompileOptions,
+  ModelCompilePipeline,
+  type TemplateManifest,
+} from "../planner/model-pipeline.js";
+export type { FusedMirModule, MirModule, Module } from "../planner/modules.js";
+export type { KernelDispatch, KernelDispatchConfig } from "../planner/passes/legalize.js";
+export {
+  type CompileOptions,
+  CompilePipeline,
+  type LowerOptions,
+  type TrainingOptions,
+  type TrainingTemplates,
+} from "../planner/pipeline.js";
+export type { BindingManifest, Program } from "../planner/program.js";
+export type { TargetDevice } from "../planner/target.js";
+export type { ArenaOptions, LirTemplate } from "../planner/template.js";
+export type { OptimizerOptions } from "../planner/training/optimizer.js";
 export type { PlanChoice } from "../validate/choose.js";
 export type { DevicePolicy } from "../validate/policy.js";
 export { planExecution, type ValidatedPlan, type ValidateOptions } from "../validate/validated.js";
@@ -25,9 +54,11 @@ export type { Activation, GenerationResult, GenerationStats, Reply, ReplyChunk }
 export type { GenerateOptions } from "./generation/settings.js";
 export type { DeviceRef, DeviceReport } from "./graphs/choice.js";
 export type { DeviceChain, Executable, Outputs, RunResult } from "./graphs/graph-devices.js";
+export type { GraphSession, StepResult } from "./graphs/graph-session.js";
 export type { JitConfig, JitStats, KernelTime } from "./graphs/jit-runtime.js";
+export type { GraphOptions } from "./graphs/open-graph.js";
 export type { Tensors } from "./graphs/signature.js";
-export type { LoadOptions } from "./load.js";
+export type { LoadGraphOptions, LoadOptions } from "./load.js";
 export type { Measurement } from "./measure.js";
 export type { OpenOptions } from "./placement.js";
 export type { RunRecord } from "./record/schema.js";

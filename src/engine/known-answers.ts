@@ -39,7 +39,7 @@ async function errorOf(host: Host, device: Device, phase: Phase, path: LinearPat
     "y",
     graph.apply("linear", [graph.input("x", [ROWS, DEPTH]), graph.param("w", [WIDTH, DEPTH], affineFormat(4, 32))]),
   );
-  const program = pipeline.specializeLir(pipeline.compileGraph(graph.toJSON()), { phase });
+  const program = pipeline.specializeLir(pipeline.compileMir({ stage: "mir", graph: graph.toJSON() }), { phase });
   const { x, w } = operands();
   const store = await WeightStore.allocate(host, device, program);
   const executor = await Executor.create(device, program, store);

@@ -1,7 +1,14 @@
+import { Graph } from "../graph/graph.js";
+import { PlanrunError } from "../host/errors.js";
 import type { Host, ModelReference } from "../host/host.js";
+import { isGraphModel } from "../models/kinds.js";
+import type { Model } from "../models/model.js";
 import { formatDiagnostic } from "../plan/diagnostic.js";
 import type { ExecutionPlan } from "../plan/execution-plan.js";
-import { type ValidatedPlan, validate } from "../validate/validated.js";
+import { demandAnyModel } from "../validate/stages.js";
+import { reportOf, type ValidatedPlan, validate } from "../validate/validated.js";
+import type { HostedGraphSession } from "./graphs/graph-session.js";
+import { type GraphOptions, openGraphSession } from "./graphs/open-graph.js";
 import type { OpenOptions } from "./placement.js";
 import { type ModelSession, openModelSession, type SessionOptions } from "./session.js";
 
@@ -31,4 +38,42 @@ export async function load(
   { model, ...options }: LoadOptions & SessionOptions,
 ): Promise<ModelSession> {
   return openModelSession(host, await validateHere(host, plan, options), model, options);
+}
+
+export interface LoadGraphOptions extends GraphOptions {
+  /** In place of the plan's `model`. */
+  readonly model?: string | ModelReference | Graph;
+}
+
+/** As `load`, for a tensor graph, or for a language model that is to be trained. */
+export async function loadGraph(
+  host: Host,
+  given: ExecutionPlan | string,
+  { model, ...options }: LoadGraphOptions,
+): Promise<HostedGraphSession> {
+  const { plan } = await validateHere(host, given, options);
+  const source = model instanceof Graph ? model : await demandAnyModel(host, plan, model ?? true, options);
+  if (!(source instanceof Graph || isGraphModel(source) || options.training))
+    throw new PlanrunError(
+      "model_unsupported",
+      `${source.files.label} is a language model, and this needs a tensor graph`,
+      { hint: "use planrun generate, or loadModel" },
+    );
+  return openGraphSession(host, plan, source, options);
+}
+
+/** A session of the kind that the model and the options call for. */
+export async function open(
+  host: Host,
+  validated: ValidatedPlan,
+  given: string | ModelReference | Model | Graph | undefined,
+  options: GraphOptions,
+): Promise<ModelSession | HostedGraphSession> {
+  const { model } = reportOf(validated);
+  const { plan } = validated;
+  const choice = given ?? model ?? true;
+  const source = choice instanceof Graph ? choice : await demandAnyModel(host, plan, choice, options);
+  if (source instanceof Graph || isGraphModel(source) || options.training)
+    return openGraphSession(host, plan, source, options);
+  return openModelSession(host, validated, source, options);
 }

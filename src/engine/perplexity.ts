@@ -6,7 +6,8 @@ import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { contextTokensOf } from "../planner/plan-model.js";
 import { demandSuitableModel } from "../validate/validated.js";
 import type { Fallback } from "./fallback.js";
-import { type OpenOptions, Placement } from "./placement.js";
+import { placeModel } from "./place-model.js";
+import type { OpenOptions } from "./placement.js";
 import type { Seat } from "./seat.js";
 
 export interface PerplexityOptions extends OpenOptions {
@@ -87,7 +88,7 @@ export async function perplexity(
   const context = contextTokensOf(internalsOf(plan).data, model.graph);
   const windows = await textWindows(model, text, context, options.maxTokens);
   const total = windows.reduce((count, { targets }) => count + targets.length, 0);
-  const placement = await Placement.open(host, plan, { ...model, graph: { ...model.graph, scoring: true } }, options);
+  const placement = await placeModel(host, plan, { ...model, graph: { ...model.graph, scoring: true } }, options);
   try {
     let sum = 0;
     for (let index = 0; index < windows.length; ) {

@@ -8,19 +8,20 @@ export class RegionSet {
   readonly #device: Device;
   readonly #buffers = new Map<string, unknown>();
 
-  private constructor(device: Device) {
+  readonly #outer: RegionSet | undefined;
+
+  private constructor(device: Device, outer: RegionSet | undefined) {
     this.#device = device;
+    this.#outer = outer;
   }
 
-  /** A region may ask to lie beside an earlier one, or beside one of `others`. */
-  static async allocate(device: Device, regions: readonly Region[], others?: RegionSet): Promise<RegionSet> {
-    const set = new RegionSet(device);
+  /** Those that `outer` has are not allocated again, and are found there. A region may ask to lie beside an earlier one. */
+  static async allocate(device: Device, regions: readonly Region[], outer?: RegionSet): Promise<RegionSet> {
+    const set = new RegionSet(device, outer);
     try {
       for (const region of regions) {
-        const beside =
-          region.beside &&
-          (others ? [set, others] : [set]).map((owner) => owner.#buffers.get(region.beside as string)).find(Boolean);
-        set.#buffers.set(region.id, await device.allocate(region, beside));
+        if (set.#find(region.id) !== undefined) continue;
+        set.#buffers.set(region.id, await device.allocate(region, region.beside && set.#find(region.beside)));
       }
     } catch (error) {
       set.dispose();
@@ -30,7 +31,7 @@ export class RegionSet {
   }
 
   resolve({ region, offset, bytes }: Range): BufferRange<unknown> {
-    const buffer = this.#buffers.get(region);
+    const buffer = this.#find(region);
     invariant(buffer !== undefined, `the region ${region} is not allocated`);
     return { buffer, offset, bytes };
   }
@@ -39,8 +40,27 @@ export class RegionSet {
     this.#device.write(this.resolve(range).buffer, range.offset, bytes);
   }
 
+  /** Copies a range to the host, a piece at a time through `staging` if the device needs that. */
+  async read({ region, offset: start, bytes: size }: Range, staging?: Region): Promise<Uint8Array> {
+    const copy = new Uint8Array(size);
+    const step = staging?.bytes ?? size;
+    for (let offset = 0; offset < size; offset += step) {
+      const bytes = Math.min(step, size - offset);
+      const source = this.resolve({ region, offset: start + offset, bytes });
+      const through = staging && this.resolve({ region: staging.id, offset: 0, bytes });
+      await this.#device.submit([], new Int32Array(), [
+        { source, staging: through, target: copy.subarray(offset, offset + bytes) },
+      ]);
+    }
+    return copy;
+  }
+
   dispose(): void {
     for (const buffer of this.#buffers.values()) this.#device.release(buffer);
     this.#buffers.clear();
+  }
+
+  #find(id: string): unknown {
+    return this.#buffers.get(id) ?? (this.#outer ? this.#outer.#find(id) : undefined);
   }
 }

@@ -18,6 +18,7 @@ export interface Seat {
   readonly sequence: Sequence;
   /** Runs another Program of the same template over the same weights and state, and then frees it. */
   withProgram<T>(program: Program, use: (sequence: Sequence) => Promise<T>): Promise<T>;
+  dispose(): Promise<void>;
 }
 
 /** Loads a model on a candidate that passed. Weights are downloaded last, once all else is known to work. */
@@ -32,7 +33,10 @@ export async function loadSeat(
   const device = await Device.open(host, profile as DeviceProfile, { features, onNotice: options.onNotice });
   try {
     const store = await WeightStore.allocate(host, device, program as Program);
-    const executor = await Executor.create(device, program as Program, store);
+    const executor = await Executor.create(device, program as Program, store, {
+      lazy: plan.compile.mode === "lazy",
+      capacity: plan.compile.cache_capacity,
+    });
     await model.files.fetch(
       model.weightFiles.map(({ name }) => name),
       options,
@@ -44,7 +48,7 @@ export async function loadSeat(
       const runner = await Executor.create(device, other, store);
       return use(sequenceOf(runner)).finally(() => runner.dispose());
     };
-    return { spec, device, sequence: sequenceOf(executor), withProgram };
+    return { spec, device, sequence: sequenceOf(executor), withProgram, dispose: () => device.dispose() };
   } catch (error) {
     await device.dispose();
     throw error;

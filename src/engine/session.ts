@@ -12,7 +12,8 @@ import { generate } from "./generation/generate.js";
 import { type Prompt, Prompter, type Request } from "./generation/prompter.js";
 import { type Reply, startReply } from "./generation/reply.js";
 import type { GenerateOptions } from "./generation/settings.js";
-import { type OpenOptions, Placement } from "./placement.js";
+import { placeModel } from "./place-model.js";
+import type { OpenOptions, Placement } from "./placement.js";
 import { Queue } from "./queue.js";
 import { createRecorder, type Recorder } from "./record/recorder.js";
 import type { Seat } from "./seat.js";
@@ -42,12 +43,12 @@ const CAPABILITIES: SessionCapabilities = {
 
 export class ModelSession implements Session {
   readonly prompter: Prompter;
-  readonly #placement: Placement;
+  readonly #placement: Placement<Seat>;
   readonly #recorder: Recorder | undefined;
   readonly #queue = new Queue();
   #disposal: Promise<void> | undefined;
 
-  constructor(prompter: Prompter, placement: Placement, recorder: Recorder | undefined) {
+  constructor(prompter: Prompter, placement: Placement<Seat>, recorder: Recorder | undefined) {
     this.#recorder = recorder;
     this.prompter = prompter;
     this.#placement = placement;
@@ -79,6 +80,16 @@ export class ModelSession implements Session {
 
   countTokens(input: string | readonly ChatMessage[]): number {
     return this.prompter.countTokens(input);
+  }
+
+  run(): never {
+    throw new PlanrunError("input_invalid", "this session generates text", {
+      hint: "open it with `training`, to run or train it on tensors",
+    });
+  }
+
+  trainStep(): never {
+    return this.run();
   }
 
   /** Gives `use` the device to itself, in its turn. */
@@ -129,7 +140,7 @@ export async function openModelSession(
   if (missing.length > 0) throw new PlanError(missing);
   const prompter = await Prompter.create(host, plan, model);
   options.beforeLoad?.(prompter);
-  const placement = await Placement.open(host, plan, model, options);
+  const placement = await placeModel(host, plan, model, options);
   try {
     return new ModelSession(
       prompter,

@@ -1,4 +1,5 @@
 import {
+  dtypeOf,
   formatName,
   isPacked,
   type Matrix,
@@ -10,20 +11,25 @@ import {
   storedRows,
 } from "../graph/format.js";
 import { interleave } from "../graph/interleave.js";
-import { type LazyParam, lazyArray, lazyTranspose, type ParamData } from "../graph/param.js";
+import type { Leaf } from "../graph/node.js";
+import {
+  bytesOf,
+  decodeValues,
+  type LazyParam,
+  lazyArray,
+  lazyTranspose,
+  type ParamData,
+  readParam,
+} from "../graph/param.js";
 import { quantize } from "../graph/quantize.js";
-import { lazyTable } from "../graph/table.js";
+import { lazyAngles } from "../graph/table.js";
 import { invariant, PlanrunError } from "../host/errors.js";
 import type { Host, TransferOptions } from "../host/host.js";
 import { FLUSH_BYTES, rowsPerUpload } from "../planner/host-memory.js";
-import type { Piece, Program, Region, Slot } from "../planner/program.js";
+import type { Piece, Program, Slot } from "../planner/program.js";
 import type { BufferRange } from "./backends/backend.js";
 import type { Device } from "./device.js";
 import { RegionSet } from "./region-set.js";
-
-export function isPersistent({ kind }: Region): boolean {
-  return kind === "weight" || kind === "table" || kind === "state";
-}
 
 /** Some rows of a piece, in its format but for interleaving. */
 interface Chunk extends Matrix {
@@ -64,6 +70,7 @@ class Uploader {
   #converted({ format: wanted, leaf }: Piece, chunk: Chunk): Chunk {
     const format = isPacked(wanted) ? { ...wanted, interleaved: undefined } : wanted;
     if (sameFormat(chunk.format, format)) return chunk;
+    if (format === "f32") return { ...chunk, format, bytes: bytesOf(decodeValues(chunk, chunk.bytes)) };
     invariant(isPacked(format) && !isPacked(chunk.format), `${leaf.name} cannot be converted to ${formatName(format)}`);
     const bytes = this.#array("quantized", { ...chunk, format });
     if (quantize(chunk, chunk.bytes, format, bytes)) return { ...chunk, format, bytes };
@@ -80,6 +87,8 @@ export class WeightStore {
   readonly #host: Host;
   readonly #device: Device;
   readonly #slots: readonly Slot[];
+  /** What `sync` took each param from. */
+  #synced: Map<string, ParamData> | undefined;
 
   private constructor(host: Host, device: Device, slots: readonly Slot[], regions: RegionSet) {
     this.#host = host;
@@ -93,28 +102,37 @@ export class WeightStore {
     device: Device,
     { regions, slots }: Pick<Program, "regions" | "slots">,
   ): Promise<WeightStore> {
-    return new WeightStore(host, device, slots, await RegionSet.allocate(device, regions.filter(isPersistent)));
+    const homes = new Set(slots.map(({ region }) => region));
+    return new WeightStore(
+      host,
+      device,
+      slots,
+      await RegionSet.allocate(
+        device,
+        regions.filter(({ id }) => homes.has(id)),
+      ),
+    );
   }
 
   slot(index: number): BufferRange<unknown> {
     return this.regions.resolve(this.#slots[index]);
   }
 
-  /** Computes the tables and streams in the params: all of them, or those named in `only`. */
+  /** Computes the tables and streams in the params: all of them, or those for which `only` holds. */
   async load(
     params: ReadonlyMap<string, ParamData>,
-    { signal, onProgress, only }: TransferOptions & { only?: ReadonlySet<string> } = {},
+    { signal, onProgress, only }: TransferOptions & { only?: (leaf: Leaf) => boolean } = {},
   ): Promise<void> {
     const work = this.#slots.flatMap((slot) =>
       slot.pieces
-        .filter(({ leaf }) => leaf.kind !== "state" && (only?.has(leaf.name) ?? true))
+        .filter(({ leaf }) => leaf.kind !== "state" && (only?.(leaf) ?? true))
         .map((piece) => ({ slot, piece })),
     );
     const total = work.reduce((sum, { piece }) => sum + storedBytes(piece), 0);
     const uploader = new Uploader();
     let [loaded, unflushed] = [0, 0];
     for (const { slot, piece } of work) {
-      for await (const chunk of uploader.chunks(piece, sourceOf(piece, params))) {
+      for await (const chunk of uploader.chunks(piece, await sourceOf(piece, params))) {
         signal?.throwIfAborted();
         this.#write(slot, piece, chunk);
         unflushed += storedBytes(chunk);
@@ -128,6 +146,18 @@ export class WeightStore {
       onProgress?.({ stage: "load", loaded, total });
     }
     await this.#device.flush();
+  }
+
+  /** Uploads the params that differ from what it last did. They are compared by identity, so an array must not change. */
+  async sync(params: ReadonlyMap<string, ParamData>, options: TransferOptions = {}): Promise<void> {
+    const stale = [...params].filter(([name, data]) => this.#synced?.get(name) !== data);
+    if (this.#synced && stale.length === 0) return;
+    const names = new Set(stale.map(([name]) => name));
+    await this.load(params, {
+      ...options,
+      only: ({ kind, name }) => (kind === "param" ? names.has(name) : !this.#synced),
+    });
+    this.#synced = new Map([...(this.#synced ?? []), ...stale]);
   }
 
   dispose(): void {
@@ -150,13 +180,18 @@ export class WeightStore {
   }
 }
 
-function sourceOf({ leaf, format, rows, columns }: Piece, params: ReadonlyMap<string, ParamData>): LazyParam {
-  if (leaf.kind === "table") return lazyTable(leaf.recipe, [rows, columns], (name) => params.get(name) as LazyParam);
+async function sourceOf(
+  { leaf, format, rows, columns }: Piece,
+  params: ReadonlyMap<string, ParamData>,
+): Promise<LazyParam> {
+  const [shape, dtype] = [[rows, columns], dtypeOf(format)];
+  if (leaf.kind === "table") {
+    const { recipe } = leaf;
+    if (recipe.kind === "rope") return lazyAngles(recipe, shape, (name) => params.get(name) as LazyParam);
+    return lazyArray(dtype === "f32" ? Float32Array.from(recipe.values) : Int32Array.from(recipe.values), shape, dtype);
+  }
   const data = params.get(leaf.name);
   if (!data) throw new PlanrunError("input_invalid", `the param "${leaf.name}" has not been set`);
-  const transposed = leaf.kind === "param" && leaf.transposed;
-  if (!("read" in data))
-    return (transposed ? lazyTranspose : lazyArray)(data, [rows, columns], isPacked(format) ? "f32" : format);
-  invariant(!transposed, `the lazy param ${leaf.name} cannot be transposed`);
-  return data;
+  if (leaf.kind === "param" && leaf.transposed) return lazyTranspose(await readParam(data), shape, dtype);
+  return "read" in data ? data : lazyArray(data, shape, dtype);
 }

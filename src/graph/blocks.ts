@@ -1,5 +1,5 @@
 import type { Format } from "./format.js";
-import type { TableRecipe } from "./table.js";
+import type { RopeRecipe } from "./table.js";
 
 /** What an axis of a weight means. Sharding splits by these, and never needs to know the family. */
 export type Axis =
@@ -30,7 +30,7 @@ export interface Norm {
 }
 
 /** Rotary embedding of a head's first values, two for each frequency. `long` serves sequences longer than its `after`. */
-export interface Rotary extends Omit<TableRecipe, "kind"> {
+export interface Rotary extends Omit<RopeRecipe, "kind"> {
   /** A pair is two neighbours, and not one value from each half. */
   readonly adjacent?: boolean;
 }

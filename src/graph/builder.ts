@@ -1,9 +1,11 @@
+import { digestText } from "../host/digest.js";
 import { PlanrunError } from "../host/errors.js";
-import { canonicalDim, formatShape, isConcrete, type Shape } from "./dim.js";
+import { canonicalDim, type Dim, elementCount, formatShape, isConcrete, type Shape, sameShape } from "./dim.js";
 import { type DType, dtypeOf, type Format } from "./format.js";
 import { type GraphData, inferType, type Leaf, type Node } from "./node.js";
 import type { AttrsOf, OpName } from "./ops/index.js";
 import type { TensorType } from "./ops/op.js";
+import type { TableRecipe } from "./table.js";
 
 /** A value in one graph. */
 export interface Tensor extends TensorType {
@@ -20,16 +22,35 @@ function refuse(message: string): never {
   throw new PlanrunError("graph_invalid", message);
 }
 
+function swapOfLastTwo(shape: Shape): readonly number[] {
+  const axes = [...shape.keys()];
+  return [...axes.slice(0, -2), ...axes.slice(-2).reverse()];
+}
+
 /** Builds a tensor graph, for passes and behind the public `Graph`. Every node is checked as it is added. */
 export class GraphBuilder {
   readonly #nodes: Node[] = [];
   readonly #tensors: Tensor[] = [];
-  readonly #outputs: { name: string; node: number }[] = [];
-  readonly #leafNames = new Set<string>();
+  readonly #outputs = new Map<string, number>();
+  readonly #leaves = new Map<string, Tensor>();
+  readonly #outer: GraphBuilder | undefined;
+  /** The input that stands for each tensor of an enclosing graph. */
+  readonly #captures = new Map<Tensor, Tensor>();
   /** The block that new nodes belong to. */
   block: string | undefined;
   /** The composite op that new nodes come from. */
   origin: OpName | undefined;
+
+  /** With `outer`, it builds a branch or a loop's body, in which the tensors of `outer` may be used. */
+  constructor(outer?: GraphBuilder) {
+    this.#outer = outer;
+    this.block = outer?.block;
+  }
+
+  /** The outer tensors that have been used. They are this graph's last inputs. */
+  get captured(): Tensor[] {
+    return [...this.#captures.keys()];
+  }
 
   input(name: string, shape: Shape, dtype: DType = "f32"): Tensor {
     return this.leaf({ kind: "input", name }, shape, dtype);
@@ -42,17 +63,42 @@ export class GraphBuilder {
   leaf(leaf: Leaf, written: Shape, format: Format): Tensor {
     const shape = written.map(canonicalDim);
     const key = JSON.stringify([leaf.name, "firstRow" in leaf ? leaf.firstRow : null, "transposed" in leaf]);
-    if (this.#leafNames.has(key)) refuse(`the name "${leaf.name}" is used twice`);
+    const earlier = this.#leaves.get(key);
+    if (earlier && leaf.kind === "table") return earlier;
+    if (earlier) refuse(`the name "${leaf.name}" is used twice`);
     if (leaf.kind !== "input" && !isConcrete(shape)) {
       refuse(`the ${leaf.kind} "${leaf.name}" has shape ${formatShape(shape)}, but only inputs may have symbolic dims`);
     }
-    this.#leafNames.add(key);
-    return this.#append({ op: "leaf", leaf, format, inputs: [], dtype: dtypeOf(format), shape, block: this.block });
+    const tensor = this.#append({
+      op: "leaf",
+      leaf,
+      format,
+      inputs: [],
+      dtype: dtypeOf(format),
+      shape,
+      block: this.block,
+    });
+    this.#leaves.set(key, tensor);
+    return tensor;
+  }
+
+  /** Named by its content, so that equal tables are one. */
+  table(recipe: TableRecipe, shape: readonly number[], dtype: DType): Tensor {
+    const name = `${recipe.kind}.${digestText(JSON.stringify([recipe, shape, dtype])).slice(0, 16)}`;
+    return this.leaf({ kind: "table", name, recipe }, shape, dtype);
+  }
+
+  constant(values: readonly number[], shape: readonly number[], dtype: DType): Tensor {
+    if (values.length !== elementCount(shape))
+      refuse(`a constant of shape ${formatShape(shape)} needs ${elementCount(shape)} values, and has ${values.length}`);
+    if (values.length === 1) return this.reshape(this.apply("constant", [], { value: values[0], dtype }), shape);
+    for (const value of new Set(values)) inferType(this.#nodes.length, { op: "constant", attrs: { value, dtype } }, []);
+    return this.table({ kind: "values", values }, shape, dtype);
   }
 
   output(name: string, value: Tensor): void {
-    if (this.#outputs.some((output) => output.name === name)) refuse(`the output "${name}" is named twice`);
-    this.#outputs.push({ name, node: this.#idOf(value) });
+    if (this.#outputs.has(name)) refuse(`the output "${name}" is named twice`);
+    this.#outputs.set(name, this.#idOf(value));
   }
 
   apply<Name extends OpName>(op: Name, inputs: readonly Tensor[], ...[attrs]: AttrsArgument<Name>): Tensor {
@@ -61,14 +107,8 @@ export class GraphBuilder {
 
   applyUntyped(op: OpName, inputs: readonly Tensor[], attrs: object): Tensor {
     const ids = inputs.map((input) => this.#idOf(input));
-    return this.#append({
-      op,
-      attrs,
-      inputs: ids,
-      ...inferType(this.#nodes.length, op, inputs, attrs),
-      block: this.block,
-      origin: this.origin,
-    });
+    const node = { op, attrs, inputs: ids, block: this.block, origin: this.origin };
+    return this.#append({ ...node, ...inferType(this.#nodes.length, node, inputs) });
   }
 
   add(left: Operand, right: Operand): Tensor {
@@ -83,9 +123,43 @@ export class GraphBuilder {
   div(left: Operand, right: Operand): Tensor {
     return this.apply("div", this.operands(left, right));
   }
+  less(left: Operand, right: Operand): Tensor {
+    return this.apply("less", this.operands(left, right));
+  }
+  equal(left: Operand, right: Operand): Tensor {
+    return this.apply("equal", this.operands(left, right));
+  }
+  where(condition: Tensor, ifTrue: Operand, ifFalse: Operand): Tensor {
+    return this.apply("where", [condition, ...this.operands(ifTrue, ifFalse)]);
+  }
+
+  /** Over the last axis, which stays with size 1. */
+  reduce(kind: AttrsOf<"reduce">["kind"], x: Tensor): Tensor {
+    return this.apply("reduce", [x], { kind });
+  }
+
+  stored(x: Tensor): Tensor {
+    return this.apply("stored", [x]);
+  }
+
+  // These give `x` itself where they would change nothing.
 
   reshape(x: Tensor, shape: Shape): Tensor {
-    return this.apply("reshape", [x], { shape });
+    return sameShape(x.shape, shape) ? x : this.apply("reshape", [x], { shape });
+  }
+  /** Adds an axis of size 1 before the axis `before`. */
+  unsqueeze(x: Tensor, before: number): Tensor {
+    return this.reshape(x, x.shape.toSpliced(before, 0, 1));
+  }
+  broadcast(x: Tensor, shape: Shape): Tensor {
+    return sameShape(x.shape, shape) ? x : this.apply("broadcast", [x], { shape });
+  }
+  /** By default it swaps the last two axes. */
+  transpose(x: Tensor, order = swapOfLastTwo(x.shape)): Tensor {
+    return sameShape(order, [...x.shape.keys()]) ? x : this.apply("transpose", [x], { order });
+  }
+  slice(x: Tensor, axis: number, start: Dim, length: Dim): Tensor {
+    return start === 0 && length === x.shape[axis] ? x : this.apply("slice", [x], { axis, start, length });
   }
 
   concat(parts: readonly Tensor[], axis: number): Tensor {
@@ -103,12 +177,17 @@ export class GraphBuilder {
   }
 
   toJSON(): GraphData {
-    return { nodes: [...this.#nodes], outputs: [...this.#outputs] };
+    return { nodes: [...this.#nodes], outputs: [...this.#outputs].map(([name, node]) => ({ name, node })) };
   }
 
   #idOf(tensor: Tensor): number {
-    if (this.#tensors[tensor?.id] !== tensor || !tensor) refuse("an operand is not a tensor of this graph");
-    return tensor.id;
+    if (tensor && this.#tensors[tensor.id] === tensor) return tensor.id;
+    if (!this.#outer) refuse("an operand is not a tensor of this graph");
+    this.#outer.#idOf(tensor);
+    const capture =
+      this.#captures.get(tensor) ?? this.input(`outer.${this.#captures.size}`, tensor.shape, tensor.dtype);
+    this.#captures.set(tensor, capture);
+    return capture.id;
   }
 
   #append(node: Node): Tensor {

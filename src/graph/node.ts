@@ -10,7 +10,14 @@ export type Leaf =
   /** Given with each run. Element i of a small i32 input may give its value to the dim `decides[i]`. */
   | { readonly kind: "input"; readonly name: string; readonly decides?: readonly string[] }
   /** Given once. The leaf may be the param's transpose, and with `firstRow`, a range of rows of that. */
-  | { readonly kind: "param"; readonly name: string; readonly transposed?: boolean; readonly firstRow?: number }
+  | {
+      readonly kind: "param";
+      readonly name: string;
+      readonly transposed?: boolean;
+      readonly firstRow?: number;
+      /** Several Programs bind it and one may write it, so it is stored whole, as given, in a slot of its own. */
+      readonly mutable?: boolean;
+    }
   /** Computed on the host at load. */
   | { readonly kind: "table"; readonly name: string; readonly recipe: TableRecipe; readonly firstRow?: number }
   /** Kept between runs, and updated in place. */
@@ -45,13 +52,25 @@ export interface GraphData {
 }
 
 /** Runs an op's shape rule, and names the node and its inputs if the rule refuses. */
-export function inferType(id: number, op: OpName, inputs: readonly TensorType[], attrs: object): TensorType {
+export function inferType(
+  id: number,
+  { op, attrs, origin, block }: Pick<OpNode, "op" | "attrs" | "origin" | "block">,
+  inputs: readonly TensorType[],
+): TensorType {
   try {
     const { dtype, shape } = opNamed(op).infer(inputs, attrs);
     return { dtype, shape };
   } catch (error) {
     if (!(error instanceof PlanrunError)) throw error;
     const given = inputs.map(({ dtype, shape }) => `${dtype}${formatShape(shape)}`).join(" and ");
-    throw new PlanrunError("graph_invalid", `node ${id}, ${op}${given && ` of ${given}`}: ${error.message}`);
+    const within = [origin !== op && origin, block].filter(Boolean).join(", in ");
+    throw new PlanrunError(
+      "graph_invalid",
+      `node ${id}, ${op}${given && ` of ${given}`}${within && ` (in ${within})`}: ${error.message}`,
+    );
   }
+}
+
+export function isMutable(leaf: Leaf): boolean {
+  return leaf.kind === "state" || (leaf.kind === "param" && leaf.mutable === true);
 }

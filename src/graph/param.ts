@@ -1,4 +1,5 @@
-import type { Format } from "./format.js";
+import { elementReader } from "./codec.js";
+import { dtypeOf, type Format, type Matrix, matrixOf, storedBytes } from "./format.js";
 
 /** A tensor whose bytes are read when they are needed, a few rows at a time, so that no host copy is kept. */
 export interface LazyParam {
@@ -47,4 +48,22 @@ export function lazyTranspose(data: TensorArray, shape: readonly number[], forma
       }
     },
   };
+}
+
+/** All of a param's values. */
+export async function readParam(param: ParamData): Promise<TensorArray> {
+  if (!("read" in param)) return param;
+  const matrix = matrixOf(param.format, param.shape);
+  const bytes = new Uint8Array(storedBytes(matrix));
+  await param.read(0, matrix.rows, bytes);
+  return decodeValues(matrix, bytes);
+}
+
+/** The values of a stored matrix. Those that are words already are not copied. */
+export function decodeValues(matrix: Matrix, bytes: Uint8Array): TensorArray {
+  const { format, rows, columns } = matrix;
+  const Values = dtypeOf(format) === "f32" ? Float32Array : Int32Array;
+  if (format === dtypeOf(format)) return new Values(bytes.buffer as ArrayBuffer, bytes.byteOffset, rows * columns);
+  const read = elementReader(matrix, bytes);
+  return new Values(rows * columns).map((_, index) => read(index));
 }

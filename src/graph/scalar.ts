@@ -25,7 +25,8 @@ export type Primitive =
   | "to_f32"
   | "to_i32"
   /** The bits of an f32, as an i32. */
-  | "bits";
+  | "bits"
+  | "from_bits";
 
 export type ReduceKind = "sum" | "max";
 

@@ -1,6 +1,4 @@
-import { elementReader } from "./codec.js";
-import { matrixOf, storedBytes } from "./format.js";
-import type { LazyParam } from "./param.js";
+import { type LazyParam, readParam } from "./param.js";
 
 export interface Frequencies {
   /** Radians per position, for each pair of a head's values. */
@@ -10,7 +8,9 @@ export interface Frequencies {
 }
 
 /** How to compute a constant tensor on the host. It is data, so that a Program can carry it. */
-export interface TableRecipe {
+export type TableRecipe = RopeRecipe | { readonly kind: "values"; readonly values: readonly number[] };
+
+export interface RopeRecipe {
   readonly kind: "rope";
   readonly frequencies: Frequencies;
   readonly amplitude: number;
@@ -23,20 +23,16 @@ async function resolved(
   paramNamed: (name: string) => LazyParam,
 ): Promise<readonly number[]> {
   if (divisors === undefined) return values;
-  const param = paramNamed(divisors);
-  const matrix = matrixOf(param.format, param.shape);
-  const bytes = new Uint8Array(storedBytes(matrix));
-  await param.read(0, 1, bytes);
-  const divisor = elementReader(matrix, bytes);
-  return values.map((value, pair) => Math.fround(value / divisor(pair)));
+  const read = await readParam(paramNamed(divisors));
+  return values.map((value, pair) => Math.fround(value / read[pair]));
 }
 
 /**
  * Row p holds cos and sin of p * frequency, for each frequency in turn. Drivers' `sin` is poor at large angles, so this
  * is not left to a kernel. The angle is rounded to f32, as it was when the models were trained.
  */
-export function lazyTable(
-  { frequencies, amplitude, long }: TableRecipe,
+export function lazyAngles(
+  { frequencies, amplitude, long }: RopeRecipe,
   shape: readonly number[],
   paramNamed: (name: string) => LazyParam,
 ): LazyParam {

@@ -93,6 +93,18 @@ export interface Disk {
   read(path: string, maxBytes: number): Uint8Array;
 }
 
+/** Files that only save work. Any call may throw, as when the disk is full, and a caller carries on without it. */
+export interface CacheDisk {
+  /** planrun's own cache folder. */
+  folder(): string;
+  /** A reader sees all of the text or none. */
+  write(path: string, text: string): void;
+  /** Marks a file as used now. */
+  touch(path: string): void;
+  list(folder: string): { readonly name: string; readonly bytes: number; readonly modified: number }[];
+  remove(path: string): void;
+}
+
 export interface WorkerHandle {
   post(message: unknown): void;
   terminate(): Promise<void>;
@@ -113,16 +125,23 @@ export interface CpuHost {
 export interface Host {
   /** planrun's own. */
   readonly version: string;
+  /** Differs between any two builds whose code does. */
+  build(): string;
   readonly memoryBytes: number;
   readonly cpu: CpuHost;
   environment(name: string): string | undefined;
   readonly disk: Disk;
+  readonly cache: CacheDisk;
   /** With `pinned`, the caller checks the files itself, so a cached copy need not be compared with its server. */
   openModel(
     reference: ModelReference,
     base: string | undefined,
     options: TransferOptions & { pinned?: boolean },
   ): Promise<ModelFiles>;
+  /** Writes a file that the user asked for. A reader sees all of it or none. */
+  saveFile(path: string, content: string | Iterable<Uint8Array> | AsyncIterable<Uint8Array>): Promise<void>;
+  /** A file that the user named, or nothing if there is none. */
+  openFile(path: string): Promise<ByteSource | undefined>;
   gpus(): Promise<GpuInventory>;
   /** Awaits work on a GPU without spinning a core, and without starving the event loop. */
   awaitGpu<T>(work: Promise<T>): Promise<T>;

@@ -29,7 +29,10 @@ export function printable(text: string): string {
 
 /** Parses a JSON file that a person may have edited: any encoding of `decodeText`, and comments. */
 export function parseJsonFile(bytes: Uint8Array): unknown {
-  const text = decodeText(bytes);
+  return parseJsonText(decodeText(bytes));
+}
+
+export function parseJsonText(text: string): unknown {
   try {
     return JSON.parse(text);
   } catch {

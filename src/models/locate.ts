@@ -8,7 +8,7 @@ import { INDEX_SUFFIX, USUAL_NAMES } from "./safetensors-model.js";
 /** The file that a model's weights are in, or are found from. */
 export interface Located {
   readonly name: string;
-  readonly format: "safetensors" | "gguf";
+  readonly format: "safetensors" | "gguf" | "graph";
 }
 
 const isSafetensors = (name: string): boolean => name.endsWith(".safetensors") || name.endsWith(INDEX_SUFFIX);
@@ -17,6 +17,7 @@ const isSafetensors = (name: string): boolean => name.endsWith(".safetensors") |
 async function identify(files: ModelFiles, name: string): Promise<Located> {
   if (isSafetensors(name)) return { name, format: "safetensors" };
   if (/\.gguf$/i.test(name)) return { name, format: "gguf" };
+  if (/\.json$/i.test(name) && !/(^|\/)config\.json$/.test(name)) return { name, format: "graph" };
   const source = await files.open(name);
   if (!source) throw new PlanrunError("model_not_found", `${files.label} has no file ${quote(name)}`);
   if (await isGguf(source)) return { name, format: "gguf" };
@@ -49,6 +50,7 @@ export async function locateWeights(files: ModelFiles): Promise<Located> {
   for (const name of tag === undefined ? USUAL_NAMES : [])
     if (await files.open(name)) return { name, format: "safetensors" };
   const names = await files.list();
+  if (names.includes("graph.json")) return identify(files, "graph.json");
   const candidates = candidatesAmong(names, files);
   if (candidates.length === 1) return identify(files, candidates[0]);
   if (candidates.length > 1) {

@@ -3,10 +3,12 @@ import type { LazyParam } from "../graph/param.js";
 import type { Host, ModelFiles, ModelReference, TransferOptions } from "../host/host.js";
 import type { GenerationSettings } from "../plan/schema.js";
 import { readGgufModel } from "./gguf/model.js";
+import { type GraphModel, readGraphModel } from "./graph-model.js";
 import { locateWeights } from "./locate.js";
 import { readSafetensorsModel } from "./safetensors-model.js";
 import type { WeightFile } from "./stored.js";
 import type { Tokenizer } from "./tokenizer.js";
+import type { CheckpointLayout } from "./weights.js";
 
 /** How the model's own files say that it should generate. */
 export interface ModelDefaults {
@@ -15,16 +17,22 @@ export interface ModelDefaults {
   readonly endTokens: readonly number[];
 }
 
-/** A checkpoint whose config and tensor headers have been read and checked, and none of its weights. */
-export interface Model {
+/** The files of a model of any kind. */
+export interface ModelSource {
   readonly files: ModelFiles;
-  readonly graph: HirModule;
   readonly params: ReadonlyMap<string, LazyParam>;
   readonly weightFiles: readonly WeightFile[];
   /** The file to name, to find these weights again among others. */
   readonly chosenFile?: string;
   /** The other files that decide what it does, whether or not it has them. */
   readonly otherFiles: readonly string[];
+}
+
+/** A checkpoint whose config and tensor headers have been read and checked, and none of its weights. */
+export interface Model extends ModelSource {
+  readonly graph: HirModule;
+  /** For a safetensors checkpoint: its tensors, and how the params make them up. */
+  readonly layout?: CheckpointLayout;
   readonly defaults: ModelDefaults;
   /** Gives nothing if the model has no tokenizer. */
   readTokenizer(): Promise<Tokenizer | undefined>;
@@ -39,21 +47,22 @@ export async function readModel(
   model: string | ModelReference,
   base: string | undefined,
   options: TransferOptions,
-): Promise<Model> {
+): Promise<Model | GraphModel> {
   return modelFrom(await host.openModel(referenceOf(model), base, options));
 }
 
 /** Every file that decides what a model does, whether or not it has it. */
-export function fileNamesOf({ weightFiles, otherFiles }: Model): string[] {
+export function fileNamesOf({ weightFiles, otherFiles }: ModelSource): string[] {
   return [...otherFiles, ...weightFiles.map(({ name }) => name)];
 }
 
-export async function modelFrom(files: ModelFiles): Promise<Model> {
+export async function modelFrom(files: ModelFiles): Promise<Model | GraphModel> {
   const { name, format } = await locateWeights(files);
+  if (format === "graph") return readGraphModel(files, name);
   return format === "gguf" ? readGgufModel(files, name) : readSafetensorsModel(files, name);
 }
 
 /** What loading the model would still have to download. */
-export function downloadBytes(model: Model): Promise<number> {
+export function downloadBytes(model: ModelSource): Promise<number> {
   return model.files.missingBytes(fileNamesOf(model));
 }

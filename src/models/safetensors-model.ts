@@ -92,6 +92,7 @@ export async function readSafetensorsModel(files: ModelFiles, name: string): Pro
     files,
     graph: build(weights),
     params: weights.params,
+    layout: weights.layout,
     weightFiles: checkpoint.weightFiles,
     chosenFile: files.chosenFile,
     otherFiles: [

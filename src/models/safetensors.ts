@@ -10,6 +10,11 @@ const MAX_HEADER_BYTES = 100_000_000;
 /** Most headers end within this, so that one request gets them. */
 const FIRST_READ_BYTES = 2 ** 17;
 
+/** The bytes of a value, for the types of a tensor graph's files. */
+export const VALUE_BYTES: ReadonlyMap<string, number> = new Map(
+  Object.entries({ F64: 8, F32: 4, F16: 2, BF16: 2, I64: 8, I32: 4, I16: 2, I8: 1, U8: 1, BOOL: 1 }),
+);
+
 function isCounts(value: unknown): value is number[] {
   return Array.isArray(value) && value.every((item) => Number.isSafeInteger(item) && item >= 0);
 }
@@ -51,7 +56,8 @@ export async function readSafetensorsHeader(
     }
     const [start, end] = offsets;
     const encoding = FLOAT_ENCODINGS.get(dtype);
-    if (encoding && elementCount(shape) * encoding.blockBytes !== end - start) {
+    const size = VALUE_BYTES.get(dtype);
+    if (size && elementCount(shape) * size !== end - start) {
       throw corrupt(
         `gives the tensor ${quote(name)} ${end - start} bytes, which is not ${dtype} of shape ${formatShape(shape)}`,
       );

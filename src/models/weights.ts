@@ -34,13 +34,20 @@ export interface CheckpointKind {
   readonly types: readonly string[];
 }
 
+/** By stored tensor: its shape, and how to copy each param that is part of it back into it. */
+export type CheckpointLayout = ReadonlyMap<
+  string,
+  { readonly shape: readonly number[]; readonly parts: Map<string, Restore> }
+>;
+type Restore = (values: Float32Array, tensor: Float32Array) => void;
+
 /** A family takes its weights from here. Each is checked against the config, and becomes a lazy param. */
 export class WeightCatalog {
   readonly params = new Map<string, LazyParam>();
+  readonly layout = new Map<string, { shape: readonly number[]; parts: Map<string, Restore> }>();
   readonly isGguf: boolean;
   readonly #tensors: ReadonlyMap<string, StoredTensor>;
   readonly #kind: CheckpointKind;
-  readonly #taken = new Set<string>();
 
   constructor(tensors: ReadonlyMap<string, StoredTensor>, kind: CheckpointKind) {
     this.#tensors = tensors;
@@ -53,7 +60,7 @@ export class WeightCatalog {
   }
 
   untaken(): string[] {
-    return [...this.#tensors.keys()].filter((name) => !this.#taken.has(name));
+    return [...this.#tensors.keys()].filter((name) => !this.layout.has(name));
   }
 
   /** The first of these that the checkpoint's names carry. A base model's carry none. */
@@ -69,7 +76,15 @@ export class WeightCatalog {
     const { start = 0, run = Number.MAX_SAFE_INTEGER, stride = 0 } = part ?? {};
     const locate: RowMap = (row) => [tensor, start + Math.floor(row / run) * stride + (row % run), run - (row % run)];
     const read = transposed ? columnReader(tensor, encoding.blockBytes, start) : rowReader(encoding, shape, locate);
-    return this.#add(part ? `${name}[${start}]` : name, extents, encoding, read);
+    const param = part ? `${name}[${start}]` : name;
+    const columns = shape.length > 1 ? shape[shape.length - 1] : 1;
+    this.layout.get(name)?.parts.set(param, (values, target) =>
+      values.forEach((value, at) => {
+        const [row, column] = [locate(Math.floor(at / columns))[1], at % columns];
+        target[transposed ? column * tensor.shape[1] + row : row * columns + column] = value;
+      }),
+    );
+    return this.#add(param, extents, encoding, read);
   }
 
   /** One weight from a matrix for each expert. */
@@ -85,6 +100,11 @@ export class WeightCatalog {
         `the tensor ${quote(nameOf(odd))} is ${found[odd][0].dtype}, and the first expert's is ${first.dtype}`,
       );
     const locate: RowMap = (row) => [found[Math.floor(row / rows)][0], row % rows, rows - (row % rows)];
+    for (const expert of found.keys()) {
+      const restore: Restore = (values, target) =>
+        target.set(values.subarray(expert * target.length, (expert + 1) * target.length));
+      this.layout.get(nameOf(expert))?.parts.set(nameOf("*"), restore);
+    }
     return this.#add(nameOf("*"), extents, encoding, rowReader(encoding, shape, locate));
   }
 
@@ -123,7 +143,7 @@ export class WeightCatalog {
     }
     if (shape.length === 1 && encoding.repack)
       throw new PlanrunError("model_unsupported", `${where} is ${quote(dtype)}, and a vector must be of floats`);
-    this.#taken.add(name);
+    if (!this.layout.has(name)) this.layout.set(name, { shape, parts: new Map() });
     return [tensor, encoding];
   }
 }

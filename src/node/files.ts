@@ -73,10 +73,14 @@ export function containedName(name: string): string {
   return name;
 }
 
+export function temporaryBeside(path: string): string {
+  // The global, which is loaded on first use: importing node:crypto would slow every start.
+  return `${path}.${crypto.randomUUID()}.tmp`;
+}
+
 /** Makes `path` through a temporary name beside it, so that no reader sees it half made. */
 export async function replaceAtomically(path: string, create: (temporary: string) => Promise<void>): Promise<void> {
-  // The global, which is loaded on first use: importing node:crypto would slow every start.
-  const temporary = `${path}.${crypto.randomUUID()}.tmp`;
+  const temporary = temporaryBeside(path);
   await mkdir(dirname(path), { recursive: true });
   try {
     await create(temporary);
@@ -91,7 +95,10 @@ export function writeAtomically(path: string, data: string | Uint8Array): Promis
 }
 
 /** Writes a file that the user named. One that exists keeps its permissions, and a link stays a link. */
-export async function saveFile(path: string, text: string): Promise<void> {
+export async function saveFile(
+  path: string,
+  text: string | Iterable<Uint8Array> | AsyncIterable<Uint8Array>,
+): Promise<void> {
   try {
     const existing = await statIfPresent(path);
     // A device or a pipe, such as /dev/stdout, can only be written to.

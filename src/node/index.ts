@@ -1,12 +1,15 @@
 import { HostedGraphDevices } from "../engine/graphs/graph-devices.js";
+import type { GraphSession } from "../engine/graphs/graph-session.js";
 import { HostedJitRuntime, type JitConfig } from "../engine/graphs/jit-runtime.js";
-import { type LoadOptions, load } from "../engine/load.js";
+import type { GraphOptions } from "../engine/graphs/open-graph.js";
+import { type LoadGraphOptions, type LoadOptions, load, loadGraph as loadHostedGraph, open } from "../engine/load.js";
 import type { OpenOptions } from "../engine/placement.js";
-import { openModelSession, type Session } from "../engine/session.js";
+import type { Session } from "../engine/session.js";
 import type { Graph } from "../graph/graph.js";
 import type { ModelReference } from "../host/host.js";
 import type { Model } from "../models/model.js";
 import type { ExecutionPlan } from "../plan/execution-plan.js";
+import { type AotCacheOptions, HostedAotCache } from "../planner/aot-cache.js";
 import { choose, type PlanChoice } from "../validate/choose.js";
 import type { DevicePolicy } from "../validate/policy.js";
 import { type ValidatedPlan, type ValidateOptions, validate } from "../validate/validated.js";
@@ -19,18 +22,34 @@ export function loadModel(plan: ExecutionPlan | string, options: LoadOptions = {
   return load(nodeHost, plan, options);
 }
 
+/** As `loadModel`, for a tensor graph, or with `training`, for a language model too. */
+export function loadGraph(plan: ExecutionPlan | string, options: LoadGraphOptions = {}): Promise<GraphSession> {
+  return loadHostedGraph(nodeHost, plan, options);
+}
+
 /** Runs the structure and device stages, and with `model` the model stage. Rejects with a `PlanError` if the plan is refused. */
 export function validatePlan(plan: ExecutionPlan | string, options: ValidateOptions = {}): Promise<ValidatedPlan> {
   return validate(nodeHost, plan, options);
 }
 
 /** Loads a model on this machine. `model` defaults to the one that the plan was validated with, else the plan's own. */
+export function openSession(validated: ValidatedPlan, graph: Graph, options?: GraphOptions): Promise<GraphSession>;
+export function openSession(
+  validated: ValidatedPlan,
+  model: string | ModelReference | Model | undefined,
+  options: GraphOptions & Required<Pick<GraphOptions, "training">>,
+): Promise<GraphSession>;
 export function openSession(
   validated: ValidatedPlan,
   model?: string | ModelReference | Model,
-  options: OpenOptions = {},
-): Promise<Session> {
-  return openModelSession(nodeHost, validated, model, options);
+  options?: OpenOptions,
+): Promise<Session>;
+export function openSession(
+  validated: ValidatedPlan,
+  model?: string | ModelReference | Model | Graph,
+  options: GraphOptions = {},
+): Promise<Session | GraphSession> {
+  return open(nodeHost, validated, model, options);
 }
 
 /** The first of these plans that this machine can run, found from headers alone. Rejects with every plan's faults if none. */
@@ -60,5 +79,12 @@ export class GraphDevices extends HostedGraphDevices {
 export class JitRuntime extends HostedJitRuntime {
   constructor(config: JitConfig = {}) {
     super(nodeHost, config);
+  }
+}
+
+/** Keeps compiled Programs in a folder, by default in planrun's cache. No fault of the folder or its files fails a compile. */
+export class AotCache extends HostedAotCache {
+  constructor(directory?: string, options: AotCacheOptions = {}) {
+    super(nodeHost, directory, options);
   }
 }

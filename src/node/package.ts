@@ -10,3 +10,9 @@ export function packagePath(path: string): string {
 }
 
 export const VERSION: string = JSON.parse(readFileSync(packagePath("package.json"), "utf8")).version;
+
+/** The digest of the compiled code, which the build writes. */
+export function buildId(): string {
+  const path = packagePath("dist/build-id");
+  return existsSync(path) ? readFileSync(path, "utf8") : "";
+}

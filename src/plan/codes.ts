@@ -43,6 +43,9 @@ export const CODES = {
   context_too_long: "`limits.context_tokens` is beyond what the model was made for.",
   already_packed: "`weight_transformation` is set, and the checkpoint is already quantized another way.",
   unknown_activation: "`inspect` names an activation that the model does not have.",
+  unknown_dim: "`limits.dims` names a dim that the model does not have.",
+  graph_invalid: "A tensor graph is malformed, or its shapes do not agree at `limits.dims`.",
+  input_invalid: "A graph's params do not match it.",
   does_not_fit: "A tensor is larger than the device can bind, or `assert_fusion_clean` found a fusion turned down.",
   over_budget:
     "The plan needs more memory than its limit, or than the machine has. The message gives the least that would do.",

@@ -23,6 +23,7 @@ export function valueAt(root: unknown, path: Path): unknown {
 
 /** The keys that `schema` takes at `path`, following the union arms that `value` selects. */
 export function keysAt(schema: z.ZodTypeAny, value: unknown, path: Path): string[] {
+  if (schema instanceof z.ZodLazy) return keysAt(schema.schema, value, path);
   if (schema instanceof z.ZodEffects) return keysAt(schema.innerType(), value, path);
   if (schema instanceof z.ZodOptional || schema instanceof z.ZodNullable) return keysAt(schema.unwrap(), value, path);
   if (schema instanceof z.ZodDiscriminatedUnion) {
@@ -31,6 +32,7 @@ export function keysAt(schema: z.ZodTypeAny, value: unknown, path: Path): string
   if (schema instanceof z.ZodUnion) return schema.options.flatMap((arm: z.ZodTypeAny) => keysAt(arm, value, path));
   const inner = valueAt(value, path.slice(0, 1));
   if (schema instanceof z.ZodArray) return keysAt(schema.element, inner, path.slice(1));
+  if (schema instanceof z.ZodRecord) return keysAt(schema.valueSchema, inner, path.slice(1));
   if (!(schema instanceof z.ZodObject)) return [];
   return path.length === 0 ? Object.keys(schema.shape) : keysAt(schema.shape[path[0]], inner, path.slice(1));
 }

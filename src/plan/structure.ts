@@ -70,6 +70,15 @@ function* arenaAlignment({ compile }: Partial<PlanData>): Iterable<Finding> {
   }
 }
 
+function* idleCache({ compile }: Partial<PlanData>): Iterable<Finding> {
+  if (compile?.cache_directory !== undefined && compile.mode !== "aot")
+    yield warning(
+      "no_effect",
+      ["compile", "cache_directory"],
+      "cache_directory has no effect unless compile.mode is aot",
+    );
+}
+
 function* idleLookahead({ drafting }: Partial<PlanData>): Iterable<Finding> {
   if (drafting?.mode !== "embedded" && drafting?.mode !== "external") return;
   if (drafting.adaptive_lookahead && !drafting.lookahead) {
@@ -148,6 +157,7 @@ const RULES: readonly Rule[] = [
   predictionSource,
   rankCount,
   arenaAlignment,
+  idleCache,
   idleLookahead,
   knownBackends,
   devicePolicy,

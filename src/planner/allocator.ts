@@ -22,12 +22,14 @@ const REMEDIES: Partial<Record<RegionKind, string>> = {
 
 /** Lays out ranges in as many regions of one kind as they need. It deals in sizes only, and touches no device. */
 export class RegionAllocator {
-  readonly #extents: Extent[] = [];
+  readonly #extents: Extent[];
   readonly #kind: RegionKind;
   readonly #limit: number;
   readonly #alignment: number;
 
-  constructor(kind: RegionKind, regionBytes: number, alignment: number) {
+  /** `taken` are regions of this kind whose bytes so far are not to be handed out. */
+  constructor(kind: RegionKind, regionBytes: number, alignment: number, taken: readonly Region[] = []) {
+    this.#extents = taken.map(({ id, bytes }) => ({ id, end: roundUp(bytes, alignment), gaps: [] }));
     this.#kind = kind;
     this.#limit = regionBytes;
     this.#alignment = alignment;

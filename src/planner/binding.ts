@@ -1,6 +1,7 @@
-import { bindDim, bindShape, type DimValues, formatShape, type Shape, symbolsOf } from "../graph/dim.js";
-import type { GraphData, Node } from "../graph/node.js";
+import { bindDim, bindShape, type Dim, type DimValues, formatShape, type Shape, symbolsOf } from "../graph/dim.js";
+import type { GraphData, Node, OpNode } from "../graph/node.js";
 import { inferType } from "../graph/node.js";
+import { opNamed } from "../graph/ops/index.js";
 import { PlanrunError } from "../host/errors.js";
 import type { Phase } from "../host/profile.js";
 import { MAX_RUNTIME_DIMS, type Rows } from "../kernels/kernel.js";
@@ -63,10 +64,9 @@ export class BoundGraph {
         this.nodes.push({ ...node, shape: bindShape(node.shape, this.dims) });
         continue;
       }
-      const attrs =
-        "shape" in node.attrs ? { ...node.attrs, shape: bindShape(node.attrs.shape as Shape, this.dims) } : node.attrs;
+      const attrs = this.#boundAttrs(id, node);
       const inputs = node.inputs.map((input) => this.nodes[input]);
-      this.nodes.push({ ...node, attrs, ...inferType(id, node.op, inputs, attrs) });
+      this.nodes.push({ ...node, attrs, ...inferType(id, { ...node, attrs }, inputs) });
     }
   }
 
@@ -86,6 +86,20 @@ export class BoundGraph {
     const factor = bound / this.dims[symbol];
     if (!Number.isInteger(factor)) refuse(`node ${id} mixes the rows of the run-time dim "${symbol}"`);
     return { bound, runtime: { dim: this.runtime.indexOf(symbol), factor } };
+  }
+
+  #boundAttrs(id: number, { op, attrs }: OpNode): object {
+    const bound = (opNamed(op).dimAttrs ?? [])
+      .filter((key) => key in attrs)
+      .map((key) => {
+        const value = (attrs as Record<string, Dim | Shape>)[key];
+        if (typeof value === "object") return [key, bindShape(value, this.dims)];
+        const symbol = symbolsOf(value).find((name) => this.runtime.includes(name));
+        if (symbol !== undefined && op !== "arange")
+          refuse(`node ${id}, ${op}: it needs the value of the run-time dim "${symbol}"`);
+        return [key, bindDim(value, this.dims)];
+      });
+    return bound.length > 0 ? { ...attrs, ...Object.fromEntries(bound) } : attrs;
   }
 
   #symbolicDomain(id: number): Shape {

@@ -57,7 +57,7 @@ const DECODE_STEPS = 64;
 /** The cost model: about how long a Program's work takes on a device. With no Program, a gigabyte of weights' worth. */
 export function estimateSeconds(device: DeviceProfile, program?: Program): number {
   const rates = ratesOf(device);
-  if (!program) return 1e9 / rates.memoryBytes;
+  if (!program?.variants.length) return 1e9 / rates.memoryBytes;
   const kernels = new Map(program.kernels.map((kernel) => [kernel.key, kernel]));
   return program.variants.reduce(
     (sum, variant) => sum + (variant.phase === "decode" ? DECODE_STEPS : 1) * variantSeconds(variant, kernels, rates),

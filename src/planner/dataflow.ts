@@ -68,7 +68,11 @@ export class Dataflow {
     const node = this.nodes[id];
     const uses = this.uses[id];
     return (
-      node.op === "leaf" && node.leaf.kind === "param" && uses.length === 1 && !opOf(this.nodes[uses[0].node])?.view
+      node.op === "leaf" &&
+      node.leaf.kind === "param" &&
+      !node.leaf.mutable &&
+      uses.length === 1 &&
+      !opOf(this.nodes[uses[0].node])?.view
     );
   }
 }

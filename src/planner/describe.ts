@@ -2,13 +2,12 @@ import { bindDim, elementCount } from "../graph/dim.js";
 import { isPacked, matrixOf, storedBytes } from "../graph/format.js";
 import { Indexing } from "../graph/indexing.js";
 import type { OpNode } from "../graph/node.js";
+import type { AttentionAttrs } from "../graph/ops/attention.js";
 import type { RouteAttrs } from "../graph/ops/experts.js";
 import { opNamed } from "../graph/ops/index.js";
 import type { BodyContext } from "../graph/ops/op.js";
 import type { DeltaAttrs } from "../graph/ops/recurrent.js";
-import type { AttentionAttrs } from "../graph/ops/sequence.js";
 import { type Scalar, ScalarBuilder } from "../graph/scalar.js";
-import { PlanrunError } from "../host/errors.js";
 import type { PhaseGeometry } from "../host/profile.js";
 import { type Body, type KernelDescription, type Operand, partialOf, type Tap } from "../kernels/kernel.js";
 import { stagingOf } from "../kernels/staging.js";
@@ -33,6 +32,8 @@ export interface DescribeContext {
   readonly homes: LirTemplate["homes"];
   readonly geometry: PhaseGeometry;
   readonly stagesInputs: boolean;
+  /** Whether a node's memory is in a region that kernels write. WebGPU lets no dispatch bind a buffer both ways. */
+  isWritable(storage: number): boolean;
 }
 
 export function bufferOf({ flow, homes }: DescribeContext, id: number): StoredBuffer {
@@ -55,8 +56,7 @@ class OperandTable {
     const { flow, bound, homes } = this.#context;
     const storage = flow.storageOf(id);
     const format = flow.formatOf(id);
-    const kind = flow.leafOf(id)?.leaf.kind;
-    const binding = this.#binding(bufferOf(this.#context, id), kind === undefined || kind === "state");
+    const binding = this.#binding(bufferOf(this.#context, id), this.#context.isWritable(storage));
     return intern(this.operands, {
       ...matrixOf(format, bound.shapeOf(isPacked(format) ? storage : id)),
       binding,
@@ -85,6 +85,11 @@ function intern<T>(list: T[], item: T): number {
   const text = JSON.stringify(item);
   const index = list.findIndex((other) => JSON.stringify(other) === text);
   return index >= 0 ? index : list.push(item) - 1;
+}
+
+/** A linear op of no depth is just zeros. */
+function isDotProduct(bound: BoundGraph, id: number): boolean {
+  return isLinear(bound.nodes[id]) && bound.shapeOf(bound.nodes[id].inputs[0]).at(-1) !== 0;
 }
 
 /** The elements that a cluster runs over. */
@@ -141,6 +146,7 @@ function buildBody(
     }
     const { body } = opNamed(node.op);
     if (body) return body(bodyContext(id, at), node.attrs);
+    if (!isDotProduct(bound, id)) return scalars.constant(0, "f32");
     const tap = intern(taps, { operand: table.of(node.inputs[1]), weightRow: indexing.remainder(at, grid.width) });
     return scalars.emit({ op: "tap", tap }, "f32");
   };
@@ -176,7 +182,6 @@ function describeLinear(context: DescribeContext, table: OperandTable, clusters:
   const [x, , routes] = bound.nodes[first].inputs;
   const { rows: inputRows, columns: depth } = matrixOf("f32", bound.shapeOf(x));
   const { rows } = matrixOf("f32", bound.shapeOf(first));
-  if (depth === 0) throw new PlanrunError("input_invalid", `node ${first}, linear: the depth is 0`);
   const input = table.of(x);
   const sections = clusters.map((cluster) => {
     const width = bound.shapeOf(linearOf(cluster)).at(-1) as number;
@@ -266,8 +271,8 @@ function describeSpecifics(
   const domain = bound.domainOf(root);
   const [leading = 1] = domain;
 
-  if (cluster.members.some((id) => isLinear(bound.nodes[id]))) return describeLinear(context, table, clusters);
-  if (opNamed(node.op).kernel) return describeTuned(context, table, root);
+  if (cluster.members.some((id) => isDotProduct(bound, id))) return describeLinear(context, table, clusters);
+  if (opNamed(node.op).kernel && !isLinear(node)) return describeTuned(context, table, root);
   if (cluster.reduction) {
     const { perRow } = cluster.reduction;
     const width = bindDim(cluster.reduction.width, bound.dims);
@@ -298,17 +303,20 @@ export function describeKernel(
   const clusters = group.clusters.filter(({ members }) => elementCount(bound.domainOf(members[0])) > 0);
   if (clusters.length === 0) return undefined;
   const table = new OperandTable(context);
-  const specifics = describeSpecifics(context, table, clusters);
+  const isOneKernel = membersOf(group).some((id) => isDotProduct(bound, id));
+  const parts = (isOneKernel ? [clusters] : clusters.map((cluster) => [cluster])).map((part) =>
+    describeSpecifics(context, table, part),
+  );
   const ops = membersOf(group)
     .sort((a, b) => a - b)
     .map((id) => bound.nodes[id] as OpNode)
     .map(({ op, origin }) => origin ?? op);
-  const name = [...new Set(ops)].filter((op) => op !== "reshape").join("+");
-  const whole: KernelDescription = { name, writable: table.writable, operands: table.operands, ...specifics };
-  // A cpu kernel has phases of its own.
-  const isTwoDispatches = whole.kind === "attention" && whole.splits > 1 && !context.stagesInputs;
-  return {
-    descriptions: isTwoDispatches ? [whole, { ...whole, name: "attention merge", merges: true }] : [whole],
-    buffers: table.buffers,
-  };
+  const name = [...new Set(ops)].filter((op) => !opNamed(op).view).join("+");
+  const descriptions = parts.flatMap((specifics): KernelDescription[] => {
+    const whole: KernelDescription = { name, writable: table.writable, operands: table.operands, ...specifics };
+    // A cpu kernel has phases of its own.
+    const isTwoDispatches = whole.kind === "attention" && whole.splits > 1 && !context.stagesInputs;
+    return isTwoDispatches ? [whole, { ...whole, name: "attention merge", merges: true }] : [whole];
+  });
+  return { descriptions, buffers: table.buffers };
 }

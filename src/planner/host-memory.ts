@@ -24,11 +24,17 @@ export function hostBytes({ slots, variants, device }: Program): number {
   const [read, converted] = [largest(() => "f32"), largest(({ format }) => (isPacked(format) ? format : undefined))];
   const total = pieces.reduce((sum, piece) => sum + storedBytes(piece), 0);
   const inDriver = device.backend === "webgpu" ? Math.min(total, FLUSH_BYTES + read) : 0;
+  // A param that is stored transposed is read whole.
+  const whole = pieces.reduce(
+    (most, { leaf, rows, columns }) => ("transposed" in leaf ? Math.max(most, 6 * rows * columns) : most),
+    0,
+  );
   const step = Math.max(
+    0,
     ...variants.map(({ manifest }) =>
       [...manifest.inputs, ...manifest.outputs].reduce((sum, { bytes }) => sum + bytes, 0),
     ),
   );
   // One chunk is read while another is written. Packed rows are also held as the file has them, or as they were quantized.
-  return 2 * read + converted + inDriver + step;
+  return 2 * read + converted + whole + inDriver + step;
 }

@@ -1,14 +1,12 @@
-import type { HirModule, Weight } from "../graph/blocks.js";
-import { affineFormat, type Format, isPacked, MX_FP4, type PackedFormat } from "../graph/format.js";
+import type { HirModule } from "../graph/blocks.js";
 import { CHOICE_FIELDS } from "../graph/ops/sequence.js";
 import type { DeviceProfile } from "../host/profile.js";
 import type { PlanData } from "../plan/schema.js";
-import { CompilePipeline } from "./pipeline.js";
+import type { LoweringOptions } from "./lower/step.js";
+import { CompilePipeline, DEFAULT_CONTEXT_TOKENS } from "./pipeline.js";
 import { linkPrograms, type Program } from "./program.js";
 import type { Bounds } from "./retention.js";
-import { targetOf } from "./target.js";
 
-const DEFAULT_CONTEXT_TOKENS = 4096;
 /** Scoring needs the logits of every row of a chunk, which is cut to keep them within this. */
 const SCORING_LOGIT_BYTES = 64 * 2 ** 20;
 
@@ -16,32 +14,12 @@ export function contextTokensOf(plan: PlanData, model: HirModule): number {
   return plan.limits.context_tokens ?? Math.min(model.contextTokens, DEFAULT_CONTEXT_TOKENS);
 }
 
-/** Projections, experts, the embedding and the head. The other matrices are routers, position tables and taps. */
-export function isTransformable({ axes }: Weight): boolean {
-  return (
-    axes.length === 3 || (axes.length === 2 && axes[0] !== "positions" && axes[0] !== "experts" && axes[1] !== "taps")
-  );
-}
-
-export function packingOf(transformation: PlanData["weight_transformation"]): PackedFormat | undefined {
-  if (transformation.mode === "affine") return affineFormat(transformation.bits, transformation.group_size);
-  return transformation.mode === "mx_fp4" ? MX_FP4 : undefined;
-}
-
-/** A float matrix is transformed if the group divides its width. */
-export function transformedFormat(transformation: PlanData["weight_transformation"], weight: Weight): Format {
-  const { shape, format } = weight;
-  const packing = packingOf(transformation);
-  const applies =
-    packing && isTransformable(weight) && !isPacked(format) && shape[shape.length - 1] % packing.groupSize === 0;
-  return applies ? packing : format;
-}
-
 export function pipelineFor({ compile }: PlanData, device: DeviceProfile): CompilePipeline {
-  return new CompilePipeline(targetOf(device), {
+  return new CompilePipeline(device, {
     fusion: compile.fusion,
     assertFusionClean: compile.assert_fusion_clean,
     arenaAlignment: compile.arena_alignment,
+    kernelDispatch: compile.kernel_dispatch,
   });
 }
 
@@ -63,19 +41,23 @@ function withLanes(program: Program, count: number, batch: number): Program {
   };
 }
 
+export function loweringOf(plan: PlanData, model: HirModule): LoweringOptions {
+  const { limits, inspect, weight_transformation } = plan;
+  return {
+    ...boundsOf(plan, model),
+    sequences: limits.batch,
+    kvFormat: limits.kv_dtype,
+    inspect,
+    weightFormat: weight_transformation,
+  };
+}
+
 /** The Program of a language model: one template, specialized for prefill chunks and for decode. */
 export function planModel(plan: PlanData, model: HirModule, device: DeviceProfile): Program {
-  const { batch, kv_dtype } = plan.limits;
-  const { contextTokens, maxRows: chunk } = boundsOf(plan, model);
+  const lowering = loweringOf(plan, model);
+  const { sequences: batch, maxRows: chunk } = lowering;
   const pipeline = pipelineFor(plan, device);
-  const template = pipeline.compileHir(model, {
-    contextTokens,
-    sequences: batch,
-    maxRows: chunk,
-    kvFormat: kv_dtype,
-    inspect: plan.inspect,
-    weightFormat: (weight) => transformedFormat(plan.weight_transformation, weight),
-  });
+  const template = pipeline.compileHir(model, lowering);
   const runtime = ["rows", "outputs"];
   if (model.scoring)
     return pipeline.specializeLir(template, { phase: "prefill", dims: { rows: chunk, outputs: chunk }, runtime });

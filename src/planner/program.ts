@@ -119,3 +119,19 @@ export function regionBytes(program: Program, kinds: readonly RegionKind[] = REG
 export function stepsOf(variant: Variant): Step[] {
   return variant.segments.flatMap((segment) => segment.steps);
 }
+
+/** Cuts a variant's one segment before each step for which `starts` holds. */
+export function cutSegments(variant: Variant, starts: (step: Step, previous: Step) => boolean): Variant {
+  const [{ before, steps, after }] = variant.segments;
+  const runs: Step[][] = [[]];
+  for (const [index, step] of steps.entries()) {
+    if (index > 0 && starts(step, steps[index - 1])) runs.push([]);
+    runs[runs.length - 1].push(step);
+  }
+  const segments = runs.map((run, index) => ({
+    before: index === 0 ? before : [],
+    steps: run,
+    after: index === runs.length - 1 ? after : [],
+  }));
+  return { ...variant, segments };
+}

@@ -1,5 +1,6 @@
 import { elementCount } from "../graph/dim.js";
 import { dtypeOf, matrixOf, storedBytes } from "../graph/format.js";
+import { isMutable } from "../graph/node.js";
 import type { TensorType } from "../graph/ops/op.js";
 import { type Kernel, type KernelDescription, kernelKey, MAX_RUNTIME_DIMS } from "../kernels/kernel.js";
 import { describerOf } from "./alike.js";
@@ -7,15 +8,9 @@ import { RegionAllocator } from "./allocator.js";
 import { type Binding, BoundGraph } from "./binding.js";
 import { Dataflow } from "./dataflow.js";
 import type { BufferName } from "./describe.js";
-import type { BindingManifest, Lifetime, ManifestEntry, Program, Range, Region, Segment, Step } from "./program.js";
+import type { BindingManifest, Lifetime, ManifestEntry, Program, Range, Region, Step } from "./program.js";
 import { BINDING_ALIGNMENT, type Target } from "./target.js";
-import type { LirTemplate } from "./template.js";
-
-export interface SpecializeOptions {
-  readonly arenaAlignment: number;
-  /** Blocks that begin a new segment. */
-  readonly segmentStarts: readonly string[];
-}
+import { isInArena, type LirTemplate } from "./template.js";
 
 /** The region that holds the values of the run-time dims. */
 export const DIMS_REGION: Region = { id: "uniform.0", kind: "uniform", bytes: 4 * MAX_RUNTIME_DIMS };
@@ -24,35 +19,21 @@ function bytesOf({ dtype, shape }: TensorType): number {
   return storedBytes(matrixOf(dtype, shape as number[]));
 }
 
-function cutSegments(steps: readonly Step[], starts: readonly string[]): Segment[] {
-  const runs: Step[][] = [[]];
-  for (const [index, step] of steps.entries()) {
-    if (index > 0 && step.block !== steps[index - 1].block && starts.includes(step.block as string)) runs.push([]);
-    runs[runs.length - 1].push(step);
-  }
-  return runs.map((run, index) => ({
-    before: index === 0 ? [{ kind: "write_inputs" }] : [],
-    steps: run,
-    after: index === runs.length - 1 ? [{ kind: "read_outputs" }] : [],
-  }));
-}
-
-function paramEntries({ graph, homes, slots }: LirTemplate, flow: Dataflow): ManifestEntry[] {
+export function paramEntries({ graph, homes, slots }: LirTemplate): ManifestEntry[] {
   return graph.nodes.flatMap((node, id) => {
-    if (node.op !== "leaf" || node.leaf.kind !== "param") return [];
+    if (node.op !== "leaf" || node.leaf.kind !== "param" || !homes[id]) return [];
     const { region, offset } = slots[homes[id].slot];
-    const range = { region, offset: offset + homes[id].offset, bytes: storedBytes(flow.leafMatrix(id)) };
+    const range = {
+      region,
+      offset: offset + homes[id].offset,
+      bytes: storedBytes(matrixOf(node.format, node.shape as number[])),
+    };
     return [{ name: node.leaf.name, dtype: dtypeOf(node.format), shape: node.shape as number[], ...range }];
   });
 }
 
 /** Binds a template's dims: describes its kernels, and packs its values into the arena by their lifetimes. */
-export function specialize(
-  template: LirTemplate,
-  binding: Binding,
-  target: Target,
-  options: SpecializeOptions,
-): Program {
+export function specialize(template: LirTemplate, binding: Binding, target: Target, arenaAlignment: number): Program {
   const { graph, groups, homes, releases } = template;
   const { phase = "prefill" } = binding;
   const flow = new Dataflow(graph);
@@ -63,8 +44,13 @@ export function specialize(
     homes,
     geometry: target.geometries[phase],
     stagesInputs: target.stagesInputs,
+    isWritable(storage) {
+      const leaf = flow.leafOf(storage)?.leaf;
+      return !leaf || isMutable(leaf) || isInArena(leaf, template.inArena);
+    },
   });
-  const arena = new RegionAllocator("arena", target.regionBytes, Math.max(options.arenaAlignment, 16));
+  const taken = template.regions.filter(({ kind }) => kind === "arena");
+  const arena = new RegionAllocator("arena", target.regionBytes, Math.max(arenaAlignment, 16), taken);
   const inputSpace = new RegionAllocator("input", target.regionBytes, BINDING_ALIGNMENT);
   const readbackSpace = new RegionAllocator("readback", target.regionBytes, BINDING_ALIGNMENT);
   const ranges = new Map<number, Range>();
@@ -74,12 +60,6 @@ export function specialize(
     const range = { ...(ranges.get(flow.storageOf(id)) as Range), bytes: 4 * elementCount(shape) };
     return { name, dtype: bound.nodes[id].dtype, shape, ...range, ...(rows.runtime ? { rows } : {}) };
   };
-
-  const inputs = bound.nodes.flatMap((node, id) => {
-    if (node.op !== "leaf" || node.leaf.kind !== "input") return [];
-    ranges.set(id, inputSpace.allocate(bytesOf(node), `the input "${node.leaf.name}"`));
-    return [entry(node.leaf.name, id)];
-  });
 
   const keys = new Map<KernelDescription, string>();
   const kernels = new Map<string, Kernel>();
@@ -111,6 +91,13 @@ export function specialize(
     lifetimes.set(range, { ...lifetime, last: Math.max(lifetime.first, steps.length - 1) });
     arena.free(range);
   };
+
+  const inputs = bound.nodes.flatMap((node, id) => {
+    if (node.op !== "leaf" || node.leaf.kind !== "input") return [];
+    const name = `the input "${node.leaf.name}"`;
+    ranges.set(id, template.inArena.inputs ? acquire(name, bytesOf(node)) : inputSpace.allocate(bytesOf(node), name));
+    return [entry(node.leaf.name, id)];
+  });
 
   for (const [index, group] of groups.entries()) {
     const roots = group.clusters.map(({ members }) => members[0]);
@@ -151,7 +138,7 @@ export function specialize(
     stage: "program",
     device: { backend: target.backend, device: target.device },
     regions: [
-      ...template.regions,
+      ...template.regions.filter((region) => !taken.includes(region)),
       ...arena.regions,
       ...inputSpace.regions,
       DIMS_REGION,
@@ -166,8 +153,8 @@ export function specialize(
         phase,
         dims: bound.dims,
         runtimeDims: bound.runtime,
-        segments: cutSegments(steps, options.segmentStarts),
-        manifest: { inputs, params: paramEntries(template, flow), outputs },
+        segments: [{ before: [{ kind: "write_inputs" }], steps, after: [{ kind: "read_outputs" }] }],
+        manifest: { inputs, params: paramEntries(template), outputs },
         lifetimes: [...lifetimes.values()].filter(({ bytes }) => bytes > 0),
       },
     ],

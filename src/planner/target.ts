@@ -1,4 +1,8 @@
-import { type DeviceProfile, type DeviceSpec, type Geometries, limitOf } from "../host/profile.js";
+import { PlanrunError } from "../host/errors.js";
+import { demandAmong } from "../host/options.js";
+import { type DeviceProfile, type DeviceSpec, deviceName, type Geometries, limitOf } from "../host/profile.js";
+import { quote, suggest } from "../host/text.js";
+import { exampleDevices, isPossibleDevice } from "../plan/device-names.js";
 
 /** All that the compiler knows of a device. */
 export interface Target extends DeviceSpec {
@@ -80,6 +84,20 @@ const MAX_REGION_BYTES = 2 ** 30;
 
 /** Slots, inputs and outputs start on a multiple of this, which suits every WebGPU device. */
 export const BINDING_ALIGNMENT = 256;
+
+/** A device of a profile; or `{ backend, device }`, `"backend/device"` or `"backend"`, at the limits that WebGPU guarantees. */
+export type TargetDevice = DeviceProfile | DeviceSpec | string;
+
+export function profileOf(given: TargetDevice): DeviceProfile {
+  const [name, own] = typeof given === "string" ? given.split("/") : [given?.backend, given?.device];
+  demandAmong("backend", name, ["webgpu", "cpu", "reference"]);
+  const spec = { backend: name, device: own ?? exampleDevices(name)[0] };
+  if (!isPossibleDevice(spec))
+    throw new PlanrunError("input_invalid", `there is no device ${quote(deviceName(spec))}`, {
+      hint: suggest(own, exampleDevices(name)),
+    });
+  return { capabilities: {}, features: [], limits: {}, ...(typeof given === "string" ? {} : given), ...spec };
+}
 
 export function targetOf(profile: DeviceProfile): Target {
   const { backend, device } = profile;

@@ -1,10 +1,22 @@
 import { storedBytes } from "../graph/format.js";
-import type { GraphData, LeafNode } from "../graph/node.js";
+import type { GraphData, Leaf, LeafNode } from "../graph/node.js";
+import { invariant } from "../host/errors.js";
 import { RegionAllocator } from "./allocator.js";
 import { Dataflow } from "./dataflow.js";
-import { bindingsOf, type FusedGroup } from "./group.js";
+import { bindingsOf, externalInputs, type FusedGroup, membersOf } from "./group.js";
 import type { Piece, Program, Region, Slot } from "./program.js";
 import { BINDING_ALIGNMENT, type Target } from "./target.js";
+
+/** What is given space in the arena, and not in regions of its own. An input's space is used again after its last read. */
+export interface ArenaOptions {
+  readonly inputs?: boolean;
+  readonly params?: boolean;
+  readonly constants?: boolean;
+}
+
+export function isInArena({ kind }: Leaf, { inputs, params, constants }: ArenaOptions): boolean {
+  return { input: inputs, param: params, table: constants, state: false }[kind] ?? false;
+}
 
 /** All that a Program's variants have in common: the schedule, what lives how long, and where the weights are. */
 export interface LirTemplate {
@@ -12,6 +24,7 @@ export interface LirTemplate {
   readonly graph: GraphData;
   readonly groups: readonly FusedGroup[];
   readonly rejectedFusions: Program["rejectedFusions"];
+  readonly inArena: ArenaOptions;
   readonly regions: readonly Region[];
   readonly slots: readonly Slot[];
   /** By node, for each leaf that a slot holds. */
@@ -20,38 +33,95 @@ export interface LirTemplate {
   readonly releases: readonly (readonly number[])[];
 }
 
-export function planTemplate(
-  { graph, groups, rejectedFusions }: Pick<LirTemplate, "graph" | "groups" | "rejectedFusions">,
+type Fused = Pick<LirTemplate, "graph" | "groups" | "rejectedFusions">;
+
+/** The memory that outlives a run. Graphs that are laid out together share the slots that hold the same things. */
+class Layout {
+  readonly slots: Slot[] = [];
+  readonly #allocators: Record<Exclude<Leaf["kind"], "input"> | "arena", RegionAllocator>;
+  readonly #inArena: ArenaOptions;
+  readonly #byContent = new Map<string, number>();
+
+  constructor({ regionBytes }: Target, inArena: ArenaOptions) {
+    const of = (kind: Region["kind"]): RegionAllocator => new RegionAllocator(kind, regionBytes, BINDING_ALIGNMENT);
+    this.#allocators = { param: of("weight"), table: of("table"), state: of("state"), arena: of("arena") };
+    this.#inArena = inArena;
+  }
+
+  get regions(): Region[] {
+    return Object.values(this.#allocators).flatMap(({ regions }) => regions);
+  }
+
+  place(pieces: readonly Piece[], bytes: number, block: string | undefined): number {
+    const key = JSON.stringify(pieces.map((piece) => ({ ...piece, leaf: { ...piece.leaf, recipe: undefined } })));
+    const [{ leaf }] = pieces;
+    const allocator = this.#allocators[isInArena(leaf, this.#inArena) || leaf.kind === "input" ? "arena" : leaf.kind];
+    const slot =
+      this.#byContent.get(key) ??
+      this.slots.push({ ...allocator.allocate(bytes, leaf.name), ...(block ? { block } : {}), pieces }) - 1;
+    this.#byContent.set(key, slot);
+    return slot;
+  }
+}
+
+/** An `assign` overwrites its target, so no later kernel may read the old value. */
+function checkAssignments(flow: Dataflow, groups: readonly FusedGroup[]): void {
+  if (!flow.nodes.some(({ op }) => op === "assign")) return;
+  const overwritten = new Set<number>();
+  for (const members of groups.map(membersOf)) {
+    for (const input of externalInputs(flow, members))
+      invariant(!overwritten.has(flow.producerOf(input)), `node ${input} is read after it is overwritten`);
+    for (const id of members) if (flow.nodes[id].op === "assign") overwritten.add(flow.nodes[id].inputs[0]);
+  }
+}
+
+function schedule(
+  { graph, groups }: Fused,
   target: Target,
-): LirTemplate {
+  layout: Layout,
+  inArena: ArenaOptions,
+): Pick<LirTemplate, "homes" | "releases"> {
   const flow = new Dataflow(graph);
-  const allocator = (kind: Region["kind"]): RegionAllocator =>
-    new RegionAllocator(kind, target.regionBytes, BINDING_ALIGNMENT);
-  const allocators = { param: allocator("weight"), table: allocator("table"), state: allocator("state") };
-  const slots: Slot[] = [];
   const homes: Record<number, { slot: number; offset: number }> = {};
   const lastUse = new Map<number, number>();
+  checkAssignments(flow, groups);
 
   for (const [index, group] of groups.entries()) {
     const { block } = graph.nodes[group.clusters[0].members[0]];
     for (const binding of bindingsOf(flow, group, target.regionBytes)) {
       const leaf = flow.leafOf(binding[0])?.leaf;
-      if (!leaf) lastUse.set(binding[0], index);
+      if (!leaf || (leaf.kind === "input" && inArena.inputs)) lastUse.set(binding[0], index);
       if (!leaf || leaf.kind === "input" || binding[0] in homes) continue;
       let bytes = 0;
       const pieces = binding.map((id): Piece => {
         const piece = { leaf: (graph.nodes[id] as LeafNode).leaf, ...flow.leafMatrix(id), offset: bytes };
-        homes[id] = { slot: slots.length, offset: bytes };
         bytes += storedBytes(piece);
         return piece;
       });
-      slots.push({ ...allocators[leaf.kind].allocate(bytes, leaf.name), ...(block ? { block } : {}), pieces });
+      const slot = layout.place(pieces, bytes, block);
+      for (const [at, id] of binding.entries()) homes[id] = { slot, offset: pieces[at].offset };
     }
   }
 
   for (const output of flow.outputs) lastUse.delete(flow.storageOf(output));
   const releases = groups.map((): number[] => []);
   for (const [id, index] of lastUse) releases[index].push(id);
-  const regions = Object.values(allocators).flatMap((kind) => kind.regions);
-  return { stage: "lir", graph, groups, rejectedFusions, regions, slots, homes, releases };
+  return { homes, releases };
+}
+
+/** A template for each graph, all over one set of slots. */
+export function planTemplates(graphs: readonly Fused[], target: Target, inArena: ArenaOptions = {}): LirTemplate[] {
+  const layout = new Layout(target, inArena);
+  const schedules = graphs.map((fused) => schedule(fused, target, layout, inArena));
+  const { regions, slots } = layout;
+  return graphs.map(({ graph, groups, rejectedFusions }, index) => ({
+    stage: "lir",
+    graph,
+    groups,
+    rejectedFusions,
+    inArena,
+    regions,
+    slots,
+    ...schedules[index],
+  }));
 }

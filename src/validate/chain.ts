@@ -1,36 +1,30 @@
-import type { HirModule } from "../graph/blocks.js";
 import { type DeviceProfile, deviceName } from "../host/profile.js";
 import { exampleDevices, selects } from "../plan/device-names.js";
 import { type Finding, fault, type Path } from "../plan/diagnostic.js";
 import type { PlanData } from "../plan/schema.js";
 import { deviceChain, type PlacedDevice } from "../plan/structure.js";
 import { estimateSeconds } from "../planner/cost.js";
-import type { Program } from "../planner/program.js";
 import { checkDevice } from "./device.js";
 import type { Machine } from "./machine.js";
-import { checkProgram } from "./model.js";
+import { checkProgram, type Fit, type Workload } from "./model.js";
 import { Chooser } from "./policy.js";
 
 /** One device of a plan's chain. It can run the plan if there are no findings. */
-export interface Candidate extends PlacedDevice {
+export interface Candidate extends PlacedDevice, Fit {
   readonly profile?: DeviceProfile;
-  readonly program?: Program;
-  readonly findings: readonly Finding[];
   /** For a device that `backend: auto` placed by the cost model alone: its estimate, which measuring may overturn. */
   readonly estimate?: number;
 }
 
-function judge(plan: PlanData, placed: PlacedDevice, machine: Machine, model: HirModule | undefined): Candidate {
+function judge(plan: PlanData, placed: PlacedDevice, machine: Machine, model: Workload | undefined): Candidate {
   const { profile, findings } = checkDevice(plan, placed, machine);
   const fit =
-    model && profile && findings.length === 0
-      ? checkProgram(plan, model, profile, machine.profile, placed.path)
-      : { findings };
+    model && profile && findings.length === 0 ? checkProgram(plan, model, profile, machine, placed.path) : { findings };
   return { ...placed, profile, ...fit };
 }
 
 /** What `backend: auto` stands for: the devices that the environment asks for, or else all that may be used, best first. */
-function automatic(plan: PlanData, path: Path, machine: Machine, model: HirModule | undefined): Candidate[] {
+function automatic(plan: PlanData, path: Path, machine: Machine, model: Workload | undefined): Candidate[] {
   const chooser = new Chooser(plan.device_policy, machine.steering);
   const specs = machine.profile.devices.map(({ backend, device }) => ({ backend, device }));
   const consider = (spec: PlacedDevice["spec"], named: boolean): Candidate => {
@@ -65,7 +59,7 @@ function automatic(plan: PlanData, path: Path, machine: Machine, model: HirModul
 }
 
 /** Judges each device in turn, as it is asked for. Validation and loading both walk this, so they cannot disagree. */
-export function* candidates(plan: PlanData, machine: Machine, model?: HirModule): Generator<Candidate> {
+export function* candidates(plan: PlanData, machine: Machine, model?: Workload): Generator<Candidate> {
   for (const placed of deviceChain(plan)) {
     if (placed.spec.backend === "auto") yield* automatic(plan, placed.path, machine, model);
     else yield judge(plan, placed, machine, model);

@@ -9,11 +9,12 @@ import type { Model } from "../models/model.js";
 import { ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { type PlanData, type PlanDocument, planSchema, SCHEMA_VERSION } from "../plan/schema.js";
 import { estimateSeconds } from "../planner/cost.js";
-import { contextTokensOf, transformedFormat } from "../planner/plan-model.js";
+import { contextTokensOf } from "../planner/plan-model.js";
 import { type Program, regionBytes } from "../planner/program.js";
+import { transformedFormat } from "../planner/transformation.js";
 import { candidates, reasonOf } from "./chain.js";
 import { type Machine, thisMachine } from "./machine.js";
-import { givenProfile, type ModelOptions, resolveModel } from "./stages.js";
+import { demandModel, givenProfile, type ModelOptions } from "./stages.js";
 
 export interface InitOptions extends ModelOptions {
   readonly model: string;
@@ -143,7 +144,7 @@ function yamlOf({ document, compromise, program }: Fit, fullContext: number, whe
 export async function initPlan(host: Host, options: InitOptions): Promise<string> {
   const { profile = "local", memory } = options;
   const blank = ExecutionPlan.fullyResident({ backend: "cpu", device: "cpu:0" });
-  const model = (await resolveModel(host, blank, options.model, options)) as Model;
+  const model = await demandModel(host, blank, options.model, options);
   const machine =
     profile === "local" ? await thisMachine(host, [{ backend: "webgpu" }]) : { profile: givenProfile(host, profile) };
   // The plan may be saved anywhere, so a path in it must not depend on the working directory.

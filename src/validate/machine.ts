@@ -9,6 +9,7 @@ import {
   type Profile,
 } from "../host/profile.js";
 import { isPossibleDevice } from "../plan/device-names.js";
+import type { HostedAotCache } from "../planner/aot-cache.js";
 import { readSteering, type Steering } from "./policy.js";
 
 /** A device that this machine might have had, and why it does not. */
@@ -23,6 +24,8 @@ export interface Machine {
   readonly absences?: readonly Absence[];
   /** What its environment asks of `backend: auto`. */
   readonly steering?: Steering;
+  /** Where Programs are kept, for a plan whose `compile.mode` is aot. */
+  readonly programs?: HostedAotCache;
 }
 
 type Survey = (DeviceProfile | Absence)[];

@@ -1,5 +1,6 @@
 import { type HirModule, weightsOf } from "../graph/blocks.js";
 import { formatName, isPacked, sameFormat } from "../graph/format.js";
+import { isRefusal } from "../host/errors.js";
 import type { Host } from "../host/host.js";
 import { type DeviceProfile, type Profile, usableBytes } from "../host/profile.js";
 import { formatBytes, nearest, quote } from "../host/text.js";
@@ -11,8 +12,15 @@ import type { PlanData } from "../plan/schema.js";
 import { MAX_PLAN_BYTES } from "../plan/source.js";
 import { hostBytes } from "../planner/host-memory.js";
 import { activationNames } from "../planner/lower/blocks.js";
-import { packingOf, planModel } from "../planner/plan-model.js";
+import { type GraphJob, GraphPlanner } from "../planner/plan-graph.js";
+import { planModel } from "../planner/plan-model.js";
 import { type Program, regionBytes } from "../planner/program.js";
+import { packingOf } from "../planner/transformation.js";
+import { checkGraph, unknownDims } from "./graph.js";
+import type { Machine } from "./machine.js";
+
+/** What a plan is to run. */
+export type Workload = HirModule | GraphJob;
 
 /** Quantizing again would add one rounding error to another, and the plan would no longer say what runs. */
 function checkTransformation({ weight_transformation }: PlanData, { blocks }: HirModule): Finding[] {
@@ -32,7 +40,8 @@ function checkTransformation({ weight_transformation }: PlanData, { blocks }: Hi
 }
 
 /** The part of stage 3 that holds on any device. */
-export function checkModel(plan: PlanData, model: HirModule): Finding[] {
+export function checkModel(plan: PlanData, model: Workload): Finding[] {
+  if (model.stage === "graph") return checkGraph(plan, model);
   const { limits, inspect } = plan;
   const names = activationNames(model);
   const findings = inspect.flatMap((name, index) => {
@@ -42,7 +51,7 @@ export function checkModel(plan: PlanData, model: HirModule): Finding[] {
     const hint = `${near ? `did you mean ${quote(near)}? ` : ""}it has ${shown.join(", ")}`;
     return [fault("unknown_activation", ["inspect", index], `the model has no activation ${quote(name)}`, hint)];
   });
-  findings.push(...checkTransformation(plan, model));
+  findings.push(...checkTransformation(plan, model), ...unknownDims(plan, []));
   if (limits.context_tokens === undefined || limits.context_tokens <= model.contextTokens) return findings;
   const message = `limits.context_tokens is ${limits.context_tokens}, and the model's context is ${model.contextTokens} tokens`;
   return [fault("context_too_long", ["limits", "context_tokens"], message), ...findings];
@@ -67,7 +76,7 @@ export async function checkTemplate(host: Host, plan: ExecutionPlan): Promise<Fi
   }
 }
 
-function checkBudgets(
+export function checkBudgets(
   { limits }: PlanData,
   program: Program,
   device: DeviceProfile,
@@ -98,24 +107,51 @@ function checkBudgets(
         "over_budget",
         at,
         message,
-        needed < onDevice ? undefined : `${parts}; see weight_transformation and limits.context_tokens`,
+        needed < onDevice
+          ? undefined
+          : `${parts}; see weight_transformation and limits.${"rows" in (program.variants[0]?.dims ?? {}) ? "context_tokens" : "dims"}`,
       ),
     ];
   });
 }
 
+export interface Fit {
+  readonly program?: Program;
+  /** For a tensor graph, whose other shapes are planned when they are met. */
+  readonly planner?: GraphPlanner;
+  readonly findings: readonly Finding[];
+}
+
+function compile(
+  plan: PlanData,
+  model: Workload,
+  device: DeviceProfile,
+  { programs }: Machine,
+): Omit<Fit, "findings"> & { program: Program } {
+  if (model.stage === "graph") {
+    const planner = new GraphPlanner(plan, model, device, programs);
+    return { planner, program: planner.overview };
+  }
+  // The keys that are left out do not reach the planner.
+  const settings = { ...plan, model: null, generation: null, fallback: null, device_policy: null };
+  const planned = (): Program => planModel(plan, model, device);
+  return { program: programs ? programs.getOrCompile([model, settings, device], planned) : planned() };
+}
+
 /** The part of stage 3 that depends on the device. Budgets are checked on the very Program that would run. */
 export function checkProgram(
   plan: PlanData,
-  model: HirModule,
+  model: Workload,
   device: DeviceProfile,
-  profile: Profile,
+  machine: Machine,
   path: Path,
-): { program?: Program; findings: Finding[] } {
+): Fit {
   try {
-    const program = planModel(plan, model, device);
-    return { program, findings: checkBudgets(plan, program, device, profile, path) };
+    const compiled = compile(plan, model, device, machine);
+    return { ...compiled, findings: checkBudgets(plan, compiled.program, device, machine.profile, path) };
   } catch (error) {
+    // What the caller asked to train is no fault of the plan or the device.
+    if (model.stage === "graph" && model.training && isRefusal(error) && error.code !== "does_not_fit") throw error;
     return { findings: [faultOf(error, path)] };
   }
 }

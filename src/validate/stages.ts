@@ -1,22 +1,25 @@
 import type { PlanrunError } from "../host/errors.js";
 import type { Host, ModelReference, TransferOptions } from "../host/host.js";
 import { PROFILE_VERSION, type Profile } from "../host/profile.js";
+import type { GraphModel } from "../models/graph-model.js";
+import { demandLanguageModel, isGraphModel } from "../models/kinds.js";
 import type { Model } from "../models/model.js";
 import { type Diagnostic, type Finding, fault, faultOf, isError, PlanError } from "../plan/diagnostic.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { parseProfile, readProfileFile } from "../plan/files.js";
 import type { PlanData } from "../plan/schema.js";
 import { deviceChain } from "../plan/structure.js";
+import { HostedAotCache } from "../planner/aot-cache.js";
 import { candidates, chooseDevice, type DeviceChoice } from "./chain.js";
 import { misspeltDevice } from "./device.js";
 import { type Machine, thisMachine } from "./machine.js";
-import { checkModel, checkProgram, checkTemplate } from "./model.js";
+import { checkModel, checkProgram, checkTemplate, type Workload } from "./model.js";
 import { unsupportedSettings } from "./unsupported.js";
 
 export type Stage = "structure" | "device" | "model";
 
 /** A model as a caller names it. `true` is the plan's own. */
-export type ModelChoice = string | ModelReference | Model | true;
+export type ModelChoice = string | ModelReference | Model | GraphModel | true;
 
 /** A profile, its path, or "local" for this machine. */
 export type ProfileChoice = Profile | string;
@@ -37,7 +40,7 @@ export interface Report {
   readonly stages: readonly Stage[];
   readonly diagnostics: readonly Diagnostic[];
   readonly machine?: Machine;
-  readonly model?: Model;
+  readonly model?: Model | GraphModel;
   readonly choice?: DeviceChoice;
   /** Why the model could not be read, if it could not. */
   readonly modelError?: PlanrunError;
@@ -49,10 +52,19 @@ function ownProfilePath({ disk }: Host, plan: ExecutionPlan): string | undefined
 }
 
 /** This machine, as far as a plan needs it, with what the plan's `device_profile` adds. */
-export async function localMachine(host: Host, plan: ExecutionPlan): Promise<Machine> {
+export async function localMachine(
+  host: Host,
+  plan: ExecutionPlan,
+  { onNotice }: TransferOptions = {},
+): Promise<Machine> {
   const path = ownProfilePath(host, plan);
-  const wanted = deviceChain(internalsOf(plan).data).map(({ spec }) => spec);
-  return thisMachine(host, wanted, path === undefined ? undefined : readProfileFile(host.disk, path));
+  const { data, base } = internalsOf(plan);
+  const wanted = deviceChain(data).map(({ spec }) => spec);
+  const machine = await thisMachine(host, wanted, path === undefined ? undefined : readProfileFile(host.disk, path));
+  const { mode, cache_directory: folder } = data.compile;
+  return mode === "aot"
+    ? { ...machine, programs: new HostedAotCache(host, folder && host.disk.resolve(base, folder), { onNotice }) }
+    : machine;
 }
 
 /** A profile that the caller gave, other than this machine's. */
@@ -66,7 +78,7 @@ export async function resolveModel(
   plan: ExecutionPlan,
   choice: ModelChoice,
   options: ModelOptions,
-): Promise<Model | undefined> {
+): Promise<Model | GraphModel | undefined> {
   if (typeof choice === "object" && "graph" in choice) return choice;
   const { data, base } = internalsOf(plan);
   const reference = choice === true ? data.model : choice;
@@ -78,6 +90,10 @@ export async function resolveModel(
   return modelFrom(await (await import("../models/locked-files.js")).openLocked(host, base, own, override, options));
 }
 
+export function workloadOf(model: Model | GraphModel): Workload {
+  return isGraphModel(model) ? { stage: "graph", graph: model.graph } : model.graph;
+}
+
 export const NO_MODEL = fault(
   "model_missing",
   [],
@@ -86,7 +102,7 @@ export const NO_MODEL = fault(
 );
 
 /** With no profile, budgets are checked on the plan's first device, at the limits that WebGPU guarantees. */
-function checkOnAssumedDevice(plan: PlanData, model: Model): Finding[] {
+function checkOnAssumedDevice(plan: PlanData, workload: Workload): readonly Finding[] {
   const spec = plan.device.backend === "auto" ? { backend: "webgpu", device: "gpu:0" } : plan.device;
   const device = { ...spec, capabilities: {}, features: [], limits: {} };
   const profile: Profile = {
@@ -94,7 +110,7 @@ function checkOnAssumedDevice(plan: PlanData, model: Model): Finding[] {
     host_memory_bytes: Number.POSITIVE_INFINITY,
     devices: [device],
   };
-  return checkProgram(plan, model.graph, device, profile, ["device"]).findings;
+  return checkProgram(plan, workload, device, { profile }, ["device"]).findings;
 }
 
 /** Runs the stages that the options ask for. Each reports all that it finds; a later one runs only on a sound plan. */
@@ -118,7 +134,8 @@ export async function runStages(host: Host, plan: ExecutionPlan, options: StageO
   let machine: Machine | undefined;
   try {
     if (profile !== undefined)
-      machine = profile === "local" ? await localMachine(host, plan) : { profile: givenProfile(host, profile) };
+      machine =
+        profile === "local" ? await localMachine(host, plan, options) : { profile: givenProfile(host, profile) };
   } catch (error) {
     if (!isOwn && profile !== "local") throw error;
     return report([faultOf(error, ["device_profile"])]);
@@ -132,27 +149,38 @@ export async function runStages(host: Host, plan: ExecutionPlan, options: StageO
   if (!options.model || early.some(isError)) return report(early, { machine, choice });
 
   stages.push("model");
-  let model: Model | undefined;
+  let model: Model | GraphModel | undefined;
   try {
     model = await resolveModel(host, plan, options.model, options);
   } catch (error) {
     return report([...early, faultOf(error, ["model"])], { modelError: error as PlanrunError });
   }
   if (!model) return report([...early, NO_MODEL]);
-  const [misfits, template] = [checkModel(data, model.graph), await checkTemplate(host, plan)];
-  if (misfits.length > 0) return report([...early, ...misfits, ...template]);
-  choice = machine && chooseDevice(candidates(data, machine, model.graph), isOwn);
-  return report([...(choice?.findings ?? checkOnAssumedDevice(data, model)), ...template], { machine, model, choice });
+  const workload = workloadOf(model);
+  const found = [...checkModel(data, workload), ...(await checkTemplate(host, plan))];
+  if (found.some((finding) => isError(finding) && finding.path[0] !== "generation"))
+    return report([...early, ...found]);
+  choice = machine && chooseDevice(candidates(data, machine, workload), isOwn);
+  return report([...(choice?.findings ?? checkOnAssumedDevice(data, workload)), ...found], { machine, model, choice });
 }
 
 /** `resolveModel`, for a caller that cannot do without one. */
+export async function demandAnyModel(
+  host: Host,
+  plan: ExecutionPlan,
+  choice: ModelChoice,
+  options: ModelOptions,
+): Promise<Model | GraphModel> {
+  const model = await resolveModel(host, plan, choice, options);
+  if (!model) throw new PlanError([internalsOf(plan).source.locate(NO_MODEL)]);
+  return model;
+}
+
 export async function demandModel(
   host: Host,
   plan: ExecutionPlan,
   choice: ModelChoice,
   options: ModelOptions,
 ): Promise<Model> {
-  const model = await resolveModel(host, plan, choice, options);
-  if (!model) throw new PlanError([internalsOf(plan).source.locate(NO_MODEL)]);
-  return model;
+  return demandLanguageModel(await demandAnyModel(host, plan, choice, options));
 }

@@ -6,7 +6,7 @@ import type { PlanData } from "../plan/schema.js";
 type Support = readonly [path: Path, value: unknown, honoured: readonly unknown[]];
 
 function settingsOf(plan: PlanData): Support[] {
-  const { limits, compile } = plan;
+  const { limits } = plan;
   const absent = [undefined];
   return [
     ...Object.entries(plan.topology).map(([axis, ranks]): Support => [["topology", axis], ranks, [1]]),
@@ -16,11 +16,6 @@ function settingsOf(plan: PlanData): Support[] {
       (key): Support => [[key], plan[key], absent],
     ),
     [["limits", "batch"], limits.batch, [1]],
-    [["limits", "dims"], limits.dims, absent],
-    [["compile", "kernel_dispatch"], compile.kernel_dispatch, ["prefer_native"]],
-    [["compile", "cache_capacity"], compile.cache_capacity, [8]],
-    [["compile", "mode"], compile.mode, ["eager"]],
-    [["compile", "cache_directory"], compile.cache_directory, absent],
   ];
 }
 

@@ -1,16 +1,19 @@
 import type { HirModule } from "../graph/blocks.js";
+import { Graph, graphData } from "../graph/graph.js";
 import { PlanrunError } from "../host/errors.js";
 import type { Host, ModelReference } from "../host/host.js";
 import type { DeviceSpec, Profile } from "../host/profile.js";
+import { isGraphModel } from "../models/kinds.js";
 import type { Model } from "../models/model.js";
 import { type Diagnostic, isError, PlanError } from "../plan/diagnostic.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { parseProfile, planFrom } from "../plan/files.js";
+import { symbolsIn } from "../planner/plan-graph.js";
 import type { Program } from "../planner/program.js";
 import { candidates, chooseDevice } from "./chain.js";
 import type { Machine } from "./machine.js";
-import { checkModel } from "./model.js";
-import { type ModelOptions, type Report, runStages, type Stage } from "./stages.js";
+import { checkModel, type Workload } from "./model.js";
+import { type ModelOptions, type Report, runStages, type Stage, workloadOf } from "./stages.js";
 
 declare const validatedBrand: unique symbol;
 
@@ -24,7 +27,7 @@ export interface ValidatedPlan {
   readonly profile: Profile;
   /** The first device of the plan's chain that passed. */
   readonly device: DeviceSpec;
-  /** Present if the model stage ran. */
+  /** Present if the model stage ran, on a language model. */
   readonly model: Model | undefined;
 }
 
@@ -62,7 +65,7 @@ export function brand(plan: ExecutionPlan, report: Report): ValidatedPlan {
     diagnostics,
     profile: machine.profile,
     device: choice.chosen.spec,
-    model,
+    model: model && !isGraphModel(model) ? model : undefined,
   });
   reports.set(validated, report);
   return validated as ValidatedPlan;
@@ -84,30 +87,49 @@ export async function validate(
   return brand(plan, report);
 }
 
-/** Throws if this model cannot run under this plan, whatever the device. */
-export function demandSuitableModel(plan: ExecutionPlan, graph: HirModule): void {
+/** Throws if this model cannot run under this plan, whatever the device. Otherwise it gives the warnings. */
+export function demandSuitableModel(plan: ExecutionPlan, workload: Workload): Diagnostic[] {
   const { data, source } = internalsOf(plan);
-  const findings = checkModel(data, graph);
-  if (findings.length > 0) throw new PlanError(findings.map(source.locate));
+  const diagnostics = checkModel(data, workload).map(source.locate);
+  if (diagnostics.some(isError)) throw new PlanError(diagnostics);
+  return diagnostics;
 }
 
 /**
  * The Program that the first suitable device of the plan's chain would run. It needs no device and no weight bytes.
  * `graph` and `profile` default to those that the plan was validated with.
  */
-export function planExecution(validated: ValidatedPlan, graph?: HirModule | Model, profile?: Profile): Program {
+export function planExecution(validated: ValidatedPlan, graph?: HirModule | Model | Graph, profile?: Profile): Program {
   const report = reportOf(validated);
   const given = graph ?? report.model;
-  const hir = given && "graph" in given ? given.graph : given;
-  if (hir?.stage !== "hir")
+  const workload: Workload | undefined =
+    given instanceof Graph
+      ? { stage: "graph", graph: graphData(given) }
+      : given && "graph" in given
+        ? workloadOf(given)
+        : given;
+  if (workload?.stage !== "hir" && workload?.stage !== "graph")
     throw new PlanrunError("input_invalid", "planExecution needs a model's graph", {
       hint: "validate with a model, or pass one",
     });
-  demandSuitableModel(validated.plan, hir);
+  demandSuitableModel(validated.plan, workload);
   const { data, source } = internalsOf(validated.plan);
   const isSame = profile === undefined || profile === validated.profile;
   const machine = isSame ? (report.machine as Machine) : { profile: parseProfile(profile, "the profile") };
-  const { chosen, findings } = chooseDevice(candidates(data, machine, hir), false);
+  const { chosen, findings } = chooseDevice(candidates(data, machine, workload), false);
   if (!chosen?.program) throw new PlanError(findings.map(source.locate));
-  return chosen.program;
+  return demandVariants(chosen.program, workload);
+}
+
+/** A graph whose dims the plan leaves open has no Program until it has inputs. */
+export function demandVariants(program: Program, workload: Workload): Program {
+  if (program.variants.length > 0 || workload.stage === "hir") return program;
+  const symbols = symbolsIn(workload.graph);
+  throw new PlanrunError(
+    "input_invalid",
+    `the graph's memory depends on the dims ${symbols.join(", ")}, and the plan does not bound them all`,
+    {
+      hint: `add limits: { dims: { ${symbols.map((name) => `${name}: 1`).join(", ")} } }`,
+    },
+  );
 }

@@ -8,6 +8,12 @@ it("has values from PyTorch for every op, apart from those with tests of their o
   const own = [
     "cache_write",
     "pack_bytes",
+    "unpack_bytes",
+    "if",
+    "while",
+    "result",
+    "guard",
+    "assign",
     "sample",
     "route",
     "routed_linear",

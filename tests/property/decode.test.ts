@@ -5,7 +5,7 @@ import { GREEDY } from "../../src/engine/generation/settings.js";
 import { readModel } from "../../src/models/model.js";
 import { nodeHost } from "../../src/node/host.js";
 import { CompilePipeline } from "../../src/planner/pipeline.js";
-import { linkPrograms } from "../../src/planner/program.js";
+import { cutSegments, linkPrograms } from "../../src/planner/program.js";
 import { retentionOf } from "../../src/planner/retention.js";
 import { targetOf } from "../../src/planner/target.js";
 import { BACKEND_ENGINES, CPU_ENGINES, REFERENCE_ENGINE, withProgram } from "../support/devices.js";
@@ -16,18 +16,20 @@ import { relativeError } from "../support/numbers.js";
 const CHUNK = 8;
 
 /** Two sequences in one Program, compiled with whatever the test wants changed, and a third in the first one's slot. */
-async function withSequences({ profile }, name, { window, ring = window, options, target }, use) {
+async function withSequences({ profile }, name, { window, ring = window, cuts = [], target }, use) {
   const { graph, params } = await readModel(nodeHost, modelPath(name), undefined, {});
   const blocks = graph.blocks.map((block) =>
     block.kind === "attention" ? { ...block, state: { ...block.state, window } } : block,
   );
-  const pipeline = new CompilePipeline({ ...targetOf(profile), ...target }, options);
+  const pipeline = new CompilePipeline({ ...targetOf(profile), ...target });
   const bounds = { contextTokens: 48, maxRows: ring ? CHUNK : 48 };
   const template = pipeline.compileHir({ ...graph, blocks }, { ...bounds, sequences: 2, kvFormat: "f32" });
   const retention = retentionOf({ ...graph, blocks }, bounds);
   const variant = (phase, rows) =>
     pipeline.specializeLir(template, { phase, dims: { rows, outputs: 1 }, runtime: ["rows", "outputs"] });
-  const program = linkPrograms([variant("prefill", CHUNK), variant("decode", 1)]);
+  const whole = linkPrograms([variant("prefill", CHUNK), variant("decode", 1)]);
+  const starts = ({ block }, previous) => block !== previous.block && cuts.includes(block);
+  const program = { ...whole, variants: whole.variants.map((own) => cutSegments(own, starts)) };
   return withProgram(profile, program, params, (executor) =>
     use(
       [0, 1, 0].map((slot) => new Sequence(executor, slot, retention)),
@@ -75,11 +77,11 @@ describe.each(BACKEND_ENGINES)("on $name", (engine) => {
     withSequences(on, "llama-tied", changes, ([sequence]) => feed(sequence, prompt, { decodeFrom: 38 }));
 
   it("a Program cut into segments gives the same bits", async () => {
-    const options = { segmentStarts: ["layers.1.attention", "head"] };
+    const cuts = ["layers.1.attention", "head"];
     expect(
-      await withSequences(engine, "llama-tied", { options }, (_, { program }) => program.variants[0].segments.length),
+      await withSequences(engine, "llama-tied", { cuts }, (_, { program }) => program.variants[0].segments.length),
     ).toBe(3);
-    expect(await run({ options })).toEqual(await run({}));
+    expect(await run({ cuts })).toEqual(await run({}));
   });
 
   it("a model whose embedding is above the binding limit gives the same logits", async () => {

@@ -4,9 +4,19 @@ import { Indexing } from "../../src/graph/indexing.js";
 import { ScalarBuilder } from "../../src/graph/scalar.js";
 import { Interpreter } from "../../src/kernels/reference/scalar.js";
 import { stepsOf } from "../../src/planner/program.js";
-import { compileGraph, ENGINES, REFERENCE_ENGINE, runGraph } from "../support/devices.js";
+import { BACKEND_ENGINES, compileGraph, ENGINES, REFERENCE_ENGINE, runGraph } from "../support/devices.js";
 import { runs } from "../support/effort.js";
-import { randomGraph } from "../support/random-graph.js";
+import { concrete, randomGraph } from "../support/random-graph.js";
+
+function expectClose(actual, expected) {
+  for (const [name, { shape, data }] of Object.entries(expected)) {
+    expect(actual[name].shape).toEqual(shape);
+    const scale = Math.max(1, ...data.map(Math.abs));
+    expect(Math.max(...data.map((value, index) => Math.abs(value - actual[name].data[index])))).toBeLessThan(
+      1e-4 * scale,
+    );
+  }
+}
 
 async function expectFusionKeepsValues(engine, seed, size, target) {
   const { graph, inputs, params, dims } = randomGraph(seed, size);
@@ -23,13 +33,7 @@ async function expectFusionKeepsValues(engine, seed, size, target) {
     binding: { dims: { rows: 7 }, runtime: ["rows"] },
     target,
   });
-  for (const [name, { shape, data }] of Object.entries(unfused)) {
-    expect(fused[name].shape).toEqual(shape);
-    const scale = Math.max(1, ...data.map(Math.abs));
-    expect(Math.max(...data.map((value, index) => Math.abs(value - fused[name].data[index])))).toBeLessThan(
-      1e-4 * scale,
-    );
-  }
+  expectClose(fused, unfused);
 }
 
 it("fusion keeps the values of random graphs", () =>
@@ -47,6 +51,22 @@ it.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))(
       fc.asyncProperty(fc.nat(), (seed) => expectFusionKeepsValues(engine, seed, 14)),
       { seed: engine.seed, numRuns: runs(2, 4), endOnFailure: true },
     ),
+);
+
+it.each(BACKEND_ENGINES)(
+  "on $name, random graphs are the same unfused, expanded, concrete, and with all in the arena",
+  async (engine) => {
+    const rounds = engine.name.includes("webgpu") ? runs(1, 8) : runs(8, 60);
+    for (let seed = 100; seed < 100 + rounds; seed++) {
+      const { graph, inputs, params, dims } = randomGraph(seed, 12);
+      const run = (source, changes) => runGraph(engine, source, { inputs, params, binding: { dims }, ...changes });
+      const expected = await run(graph);
+      expectClose(await run(graph, { options: { fusion: false } }), expected);
+      expectClose(await run(graph, { options: { kernelDispatch: "force_common" } }), expected);
+      expectClose(await run(concrete(graph, dims), { binding: {} }), expected);
+      expect(await run(graph, { inArena: { inputs: true, params: true, constants: true } })).toEqual(expected);
+    }
+  },
 );
 
 it("fusion more than halves the dispatches of those graphs", () => {

@@ -9,7 +9,7 @@ import { explain } from "../../src/validate/explain/explanation.js";
 import { CPU, profileOf, REFERENCE, WEBGPU } from "../support/devices.js";
 import { runs } from "../support/effort.js";
 import { EXPECTED, modelPath } from "../support/models.js";
-import { anyPlan, mutatedPlan, runnablePlan } from "../support/random-plan.js";
+import { anyPlan, mutatedPlan, runnablePlan } from "../support/random-plan.mjs";
 
 const planOf = (document) => ExecutionPlan.parse(JSON.stringify(document));
 

@@ -2,6 +2,7 @@ import { afterAll } from "vitest";
 import { Device } from "../../src/engine/device.js";
 import { Executor } from "../../src/engine/executor.js";
 import { WeightStore } from "../../src/engine/weight-store.js";
+import { GraphBuilder } from "../../src/graph/builder.js";
 import { PACKED_DOTS } from "../../src/host/profile.js";
 import { nodeHost } from "../../src/node/host.js";
 import { CompilePipeline } from "../../src/planner/pipeline.js";
@@ -116,9 +117,10 @@ export async function withProgram(profile, program, params, use) {
   }
 }
 
-export function compileGraph({ profile, phase }, graph, { binding = {}, options = {}, target = {} } = {}) {
+export function compileGraph({ profile, phase }, graph, { binding = {}, options = {}, target = {}, inArena } = {}) {
   const pipeline = new CompilePipeline({ ...targetOf(profile), ...target }, options);
-  return pipeline.specializeLir(pipeline.compileGraph(graph.toJSON()), { phase, ...binding });
+  const mir = graph instanceof GraphBuilder ? { stage: "mir", graph: graph.toJSON() } : pipeline.lowerHir(graph);
+  return pipeline.specializeLir(pipeline.planLir(pipeline.optimize(mir), inArena), { phase, ...binding });
 }
 
 /** Compiles a graph and runs it once. */

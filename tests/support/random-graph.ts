@@ -51,5 +51,19 @@ export function randomGraph(seed, size) {
   while (values.length <= size) values.push(random.pick(steps)(recent()));
   for (const [index, value] of values.entries())
     if (index === size || random.next() < 0.15) graph.output(`y${index}`, value);
-  return { graph, inputs, params, dims };
+  return { graph, inputs, params, dims, last: values[size] };
+}
+
+/** The same graph, built again with numbers for its dims. */
+export function concrete(source, dims) {
+  const { nodes, outputs } = source.toJSON();
+  const graph = new GraphBuilder();
+  const values = [];
+  for (const { op, leaf, shape, format, inputs, attrs } of nodes) {
+    const operands = inputs.map((input) => values[input]);
+    const bound = attrs?.shape ? { shape: bindShape(attrs.shape, dims) } : attrs;
+    values.push(op === "leaf" ? graph.leaf(leaf, bindShape(shape, dims), format) : graph.apply(op, operands, bound));
+  }
+  for (const { name, node } of outputs) graph.output(name, values[node]);
+  return graph;
 }

@@ -58,12 +58,12 @@ class Decoder {
   readonly devices: Trace["devices"][number][] = [];
   decodedSpans: Trace["decodedSpans"] = [];
   cachedTokens = 0;
-  readonly #placement: Placement;
+  readonly #placement: Placement<Seat>;
   readonly #job: Job;
   /** The device whose state holds all but the last of the tokens so far. */
   #current: Seat | undefined;
 
-  constructor(placement: Placement, job: Job) {
+  constructor(placement: Placement<Seat>, job: Job) {
     this.#placement = placement;
     this.#job = job;
   }
@@ -115,7 +115,11 @@ class Decoder {
   }
 }
 
-export async function generate(placement: Placement, job: Job, sink: ReplySink): Promise<[GenerationResult, Trace]> {
+export async function generate(
+  placement: Placement<Seat>,
+  job: Job,
+  sink: ReplySink,
+): Promise<[GenerationResult, Trace]> {
   const { settings, text: stream } = job;
   const decoder = new Decoder(placement, job);
   const { tokens, prefill, decode } = decoder;

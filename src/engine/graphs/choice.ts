@@ -1,8 +1,8 @@
 import type { DimValues } from "../../graph/dim.js";
 import type { GraphData } from "../../graph/node.js";
 import { isRefusal, PlanrunError } from "../../host/errors.js";
+import { demandAmong, demandKeys } from "../../host/options.js";
 import { type DeviceProfile, type DeviceSpec, deviceName } from "../../host/profile.js";
-import { isRecord, quote, suggest } from "../../host/text.js";
 import { exampleDevices, selects } from "../../plan/device-names.js";
 import { estimateSeconds } from "../../planner/cost.js";
 import { absenceOf } from "../../validate/device.js";
@@ -28,19 +28,11 @@ const POLICY_LISTS = ["allow", "deny", "prefer"] as const;
 const STRATEGIES = ["cost_model", "benchmark"];
 
 export function checkPolicy(policy: DevicePolicy, { profile }: Machine): DevicePolicy {
-  const keys = [...POLICY_LISTS, "strategy"];
-  const unknown = isRecord(policy) ? Object.keys(policy).find((key) => !keys.includes(key)) : String(policy);
-  if (unknown !== undefined)
-    throw new PlanrunError("input_invalid", `a device policy has no ${quote(unknown)}`, {
-      hint: suggest(unknown, keys),
-    });
-  const { strategy = "cost_model" } = policy as DevicePolicy;
-  if (!STRATEGIES.includes(strategy))
-    throw new PlanrunError("input_invalid", `there is no strategy ${quote(strategy)}`, {
-      hint: suggest(strategy, STRATEGIES),
-    });
+  demandKeys("a device policy", policy, [...POLICY_LISTS, "strategy"]);
+  const { strategy = "cost_model" } = policy;
+  demandAmong("strategy", strategy, STRATEGIES);
   const lists = POLICY_LISTS.flatMap((key) => {
-    const list = (policy as DevicePolicy)[key];
+    const list = policy[key];
     return list ? [[key, Object.freeze([...checkSelectors(list, `the policy's ${key}`, profile)])]] : [];
   });
   return Object.freeze({ ...Object.fromEntries(lists), strategy });

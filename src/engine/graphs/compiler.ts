@@ -5,7 +5,6 @@ import { type DeviceProfile, usableBytes } from "../../host/profile.js";
 import { formatBytes } from "../../host/text.js";
 import { CompilePipeline } from "../../planner/pipeline.js";
 import { type Program, regionBytes } from "../../planner/program.js";
-import { targetOf } from "../../planner/target.js";
 import type { LirTemplate } from "../../planner/template.js";
 
 /** One graph for one device: compiled once, and specialized for each shape. It needs no open device. */
@@ -16,8 +15,8 @@ export class GraphCompiler {
 
   constructor(graph: GraphData, profile: DeviceProfile) {
     this.profile = profile;
-    this.#pipeline = new CompilePipeline(targetOf(profile));
-    this.template = this.#pipeline.compileGraph(graph);
+    this.#pipeline = new CompilePipeline(profile);
+    this.template = this.#pipeline.compileMir({ stage: "mir", graph });
   }
 
   /** Throws `does_not_fit` if the device cannot hold the result. */

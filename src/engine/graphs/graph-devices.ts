@@ -4,6 +4,7 @@ import { type Graph, graphData } from "../../graph/graph.js";
 import type { TensorArray, TensorValue } from "../../graph/param.js";
 import { PlanrunError } from "../../host/errors.js";
 import type { Host } from "../../host/host.js";
+import { demandCount } from "../../host/options.js";
 import { type DeviceSpec, deviceName } from "../../host/profile.js";
 import type { Program } from "../../planner/program.js";
 import { type Machine, thisMachine } from "../../validate/machine.js";
@@ -15,7 +16,7 @@ import { compareTrials, type Measurement, type Trial, timeTrial } from "../measu
 import { Queue } from "../queue.js";
 import { checkPolicy, type DeviceRef, type DeviceReport, GraphChoice, specOf } from "./choice.js";
 import { GraphRunner } from "./runner.js";
-import { Signature, type Tensors } from "./signature.js";
+import { demandParams, Signature, type Tensors } from "./signature.js";
 
 export type Outputs = Record<string, TensorValue>;
 
@@ -185,7 +186,7 @@ export class HostedGraphDevices {
   async run(device: DeviceRef, inputs: Tensors): Promise<Outputs> {
     const { dims, arrays } = this.#signature.bind(inputs);
     const [spec, params] = [this.resolve(device, dims), this.#params];
-    GraphRunner.demandParams(this.#choice.compilerFor(spec), params);
+    demandParams(this.#choice.compilerFor(spec).template.slots, params);
     return this.#queue.add(() =>
       this.#use(spec, async (runner) => {
         const executor = await this.#executor(runner, dims);
@@ -221,8 +222,7 @@ export class HostedGraphDevices {
 
   /** Times each usable device that works, warm, and compares their outputs. The quickest is first. */
   async benchmark(inputs: Tensors, { runs = 5 }: { runs?: number } = {}): Promise<Measurement[]> {
-    if (!(Number.isInteger(runs) && runs > 0))
-      throw new PlanrunError("input_invalid", `runs must be a whole number above 0, but is ${runs}`);
+    demandCount("runs", runs);
     const trials: Trial[] = [];
     const failures: Fallback[] = [];
     for (const device of this.#usable(this.#signature.bind(inputs).dims)) {

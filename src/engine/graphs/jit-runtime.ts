@@ -1,12 +1,15 @@
+import { type DimValues, formatShape, sameShape } from "../../graph/dim.js";
 import { type Graph, graphData } from "../../graph/graph.js";
 import type { GraphData } from "../../graph/node.js";
 import type { TensorArray } from "../../graph/param.js";
 import { digestText } from "../../host/digest.js";
 import { PlanrunError } from "../../host/errors.js";
 import type { Host } from "../../host/host.js";
-import { type DeviceSpec, deviceName } from "../../host/profile.js";
-import { isRecord, quote, suggest } from "../../host/text.js";
-import { type Kernel, kernelKey } from "../../kernels/kernel.js";
+import { demandCount, demandKeys } from "../../host/options.js";
+import { type DeviceSpec, deviceName, findDevice } from "../../host/profile.js";
+import { isRecord } from "../../host/text.js";
+import { type Kernel, kernelKey, rowCount } from "../../kernels/kernel.js";
+import { selects } from "../../plan/device-names.js";
 import type { Program } from "../../planner/program.js";
 import { type Machine, thisMachine } from "../../validate/machine.js";
 import { Device } from "../device.js";
@@ -16,8 +19,8 @@ import { Queue } from "../queue.js";
 import { type DeviceRef, GraphChoice } from "./choice.js";
 import type { GraphCompiler } from "./compiler.js";
 import type { Outputs } from "./graph-devices.js";
-import { GraphRunner } from "./runner.js";
-import { Signature, type Tensors } from "./signature.js";
+import { GraphRunner, type ProgramSource } from "./runner.js";
+import { demandParams, Signature, type Tensors } from "./signature.js";
 
 export interface JitConfig {
   /** Default: what the environment asks for, else the fastest for the first graph. */
@@ -87,14 +90,9 @@ export class HostedJitRuntime {
   #disposed = false;
 
   protected constructor(host: Host, config: JitConfig) {
-    const unknown = Object.keys(config).find((key) => !CONFIG_KEYS.includes(key));
-    if (unknown !== undefined)
-      throw new PlanrunError("input_invalid", `a JitRuntime's config has no ${quote(unknown)}`, {
-        hint: suggest(unknown, CONFIG_KEYS),
-      });
+    demandKeys("a JitRuntime's config", config, CONFIG_KEYS);
     const { device, caching = true, cacheSize = 32, profiling = false } = config;
-    if (!(Number.isInteger(cacheSize) && cacheSize > 0))
-      throw new PlanrunError("input_invalid", `cacheSize must be a whole number above 0, but is ${cacheSize}`);
+    demandCount("cacheSize", cacheSize);
     this.#host = host;
     this.config = Object.freeze({ device, caching, cacheSize, profiling });
   }
@@ -110,8 +108,8 @@ export class HostedJitRuntime {
     });
   }
 
-  /** Runs a graph on these kernels. `inputs` holds its params too. */
-  execute(graph: Graph, kernels: readonly Kernel[], inputs: Tensors): Promise<Outputs> {
+  /** Runs a graph on these kernels, or as this Program, which may have been compiled with any options. `inputs` holds its params too. */
+  execute(graph: Graph, kernels: readonly Kernel[] | Program, inputs: Tensors): Promise<Outputs> {
     return this.#queue.add(async () => {
       if (this.#disposed) throw new PlanrunError("disposed", "the JitRuntime has been disposed");
       try {
@@ -146,17 +144,20 @@ export class HostedJitRuntime {
     });
   }
 
-  async #execute(graph: GraphData, kernels: readonly Kernel[], given: Tensors): Promise<Outputs> {
+  async #execute(graph: GraphData, compiled: readonly Kernel[] | Program, given: Tensors): Promise<Outputs> {
     const started = performance.now();
     const signature = new Signature(graph);
     const { inputs, params } = splitTensors(signature, given);
     const { dims, arrays } = signature.bind(inputs);
-    const key = digestText(JSON.stringify(graph));
-    const compiler = this.#runners.get(key)?.compiler ?? (await this.#compiler(graph, signature));
-    GraphRunner.demandParams(compiler, params);
+    const own = isRecord(compiled) && compiled.stage === "program" ? (compiled as Program) : undefined;
+    const key = digestText(JSON.stringify([graph, own]));
+    const compiler =
+      this.#runners.get(key)?.compiler ?? (own ? await this.#obey(own) : await this.#compiler(graph, signature));
+    demandParams(compiler.template.slots, params);
+    if (own) demandShapes(own, inputs, dims);
     const cached = this.#runners.get(key)?.cached(dims);
     const program = cached?.program ?? compiler.specialize(dims);
-    demandKernels(program, kernels);
+    demandKernels(program, own?.kernels ?? (compiled as Kernel[]));
 
     this.#device ??= await Device.open(this.#host, compiler.profile);
     const { counters } = this.#device;
@@ -169,6 +170,7 @@ export class HostedJitRuntime {
     await runner.sync(params);
     const outputs = await executor.run(program.variants[0], {
       inputs: arrays,
+      dims,
       onKernel: this.config.profiling ? (kernel, time) => this.#record(kernel, time) : undefined,
     });
     const totals = this.#totals;
@@ -194,6 +196,25 @@ export class HostedJitRuntime {
     const refs = device === undefined ? (choice.chooser.requested ?? ["auto"]) : [device];
     this.#spec ??= GraphChoice.first(choice.expand(refs));
     return choice.compilerFor(this.#spec);
+  }
+
+  async #obey(program: Program): Promise<ProgramSource> {
+    const { device = program.device } = this.config;
+    const wanted = this.#spec ? deviceName(this.#spec) : typeof device === "string" ? device : deviceName(device);
+    if (!wanted.startsWith("auto") && !selects(wanted, program.device))
+      throw new PlanrunError(
+        "input_invalid",
+        `the Program is for ${deviceName(program.device)}, and this runtime is on ${wanted}`,
+      );
+    this.#machine ??= await thisMachine(this.#host, [program.device]);
+    const profile = findDevice(this.#machine.profile, program.device);
+    if (!profile)
+      throw new PlanrunError(
+        "device_unavailable",
+        `the Program is for ${deviceName(program.device)}, which this machine lacks`,
+      );
+    this.#spec = program.device;
+    return { profile, template: program, specialize: () => program };
   }
 
   #record({ key, name }: Kernel, time: number): void {
@@ -228,5 +249,24 @@ function demandKernels(program: Program, kernels: readonly Kernel[]): void {
     throw new PlanrunError("input_invalid", `the kernel ${name} (${key}) ${fault}`, {
       hint: `kernels are specific to a graph, its inputs' shapes and the device, here ${deviceName(program.device)}`,
     });
+  }
+}
+
+function demandShapes({ variants: [{ manifest, runtimeDims }] }: Program, inputs: Tensors, dims: DimValues): void {
+  for (const { name, shape, rows } of manifest.inputs) {
+    const wanted = rows
+      ? shape.with(
+          0,
+          rowCount(
+            rows,
+            runtimeDims.map((symbol) => dims[symbol]),
+          ),
+        )
+      : shape;
+    if (Object.hasOwn(inputs, name) && sameShape(inputs[name].shape, wanted)) continue;
+    throw new PlanrunError(
+      "input_invalid",
+      `the Program was compiled for an input "${name}" of shape ${formatShape(wanted)}`,
+    );
   }
 }

@@ -1,10 +1,11 @@
-import { elementReader } from "../../graph/codec.js";
 import { bindDim, type DimValues, elementCount, formatShape, symbolsOf } from "../../graph/dim.js";
 import { type DenseFormat, dtypeOf, elementBytes } from "../../graph/format.js";
-import type { GraphData, LeafNode } from "../../graph/node.js";
-import { bytesOf, type TensorArray, type TensorValue } from "../../graph/param.js";
+import type { GraphData, LeafNode, Node } from "../../graph/node.js";
+import { bytesOf, decodeValues, type TensorArray, type TensorValue } from "../../graph/param.js";
 import { PlanrunError } from "../../host/errors.js";
 import { isRecord, quote, suggest } from "../../host/text.js";
+import { symbolsIn } from "../../planner/plan-graph.js";
+import type { Slot } from "../../planner/program.js";
 
 /** Tensors by name. */
 export type Tensors = Readonly<Record<string, TensorValue>>;
@@ -26,16 +27,19 @@ function checkArray({ leaf, dtype }: LeafNode, data: unknown, count: number): Te
 export class Signature {
   readonly inputs = new Map<string, LeafNode>();
   readonly params = new Map<string, LeafNode>();
+  readonly outputs: ReadonlyMap<string, Node>;
   readonly symbols: readonly string[];
 
-  constructor({ nodes }: GraphData) {
-    for (const node of nodes)
-      if (node.op === "leaf") (node.leaf.kind === "input" ? this.inputs : this.params).set(node.leaf.name, node);
-    this.symbols = [...new Set(nodes.flatMap(({ shape }) => shape.flatMap(symbolsOf)))].sort();
+  constructor(graph: GraphData) {
+    for (const node of graph.nodes)
+      if (node.op === "leaf" && node.leaf.kind !== "table")
+        (node.leaf.kind === "input" ? this.inputs : this.params).set(node.leaf.name, node);
+    this.outputs = new Map(graph.outputs.map(({ name, node }) => [name, graph.nodes[node]]));
+    this.symbols = symbolsIn(graph);
   }
 
-  /** Checks a run's inputs, and gives their data and the dims that their shapes decide. */
-  bind(given: Tensors): { dims: DimValues; arrays: Record<string, TensorArray> } {
+  /** Checks a run's inputs, and gives their data and the dims that their shapes decide. `others` has the values of any they do not. */
+  bind(given: Tensors, others: DimValues = {}): { dims: DimValues; arrays: Record<string, TensorArray> } {
     if (!isRecord(given)) refuse("the inputs must be an object of { shape, data } by name");
     for (const name of Object.keys(given)) this.#named(this.inputs, "input", name);
     const dims = new Map<string, number>();
@@ -48,7 +52,7 @@ export class Signature {
         if (dim === symbolsOf(dim)[0] && !dims.has(dim) && axis < shape.length) dims.set(dim, shape[axis]);
       return { name, node, shape, data: checkArray(node, data, elementCount(shape as number[])) };
     });
-    const bound = Object.fromEntries([...dims].sort());
+    const bound = Object.fromEntries([...new Map([...Object.entries(others), ...dims])].sort());
     for (const { name, node, shape } of checked) {
       if (shape.length === node.shape.length && node.shape.every((dim, axis) => bindDim(dim, bound) === shape[axis]))
         continue;
@@ -61,6 +65,10 @@ export class Signature {
       );
     }
     return { dims: bound, arrays: Object.fromEntries(checked.map(({ name, data }) => [name, data])) };
+  }
+
+  paramShape(name: string): readonly number[] {
+    return this.#named(this.params, "param", name).shape as number[];
   }
 
   checkParam(name: string, data: unknown): TensorArray {
@@ -82,8 +90,7 @@ export class Signature {
       refuse(
         `the param ${quote(name)} needs ${columns * elementBytes(format)} bytes of ${format}, and has ${bytes.length}`,
       );
-    const read = elementReader({ format, rows: 1, columns }, bytes);
-    return (dtype === "f32" ? new Float32Array(columns) : new Int32Array(columns)).map((_, index) => read(index));
+    return decodeValues({ format, rows: 1, columns }, bytes);
   }
 
   #named(leaves: ReadonlyMap<string, LeafNode>, kind: string, name: string): LeafNode {
@@ -92,4 +99,11 @@ export class Signature {
       refuse(`the graph has no ${kind} ${quote(name)}`, leaves.size > 0 ? suggest(name, [...leaves.keys()]) : undefined)
     );
   }
+}
+
+/** Throws unless every param that these slots hold is among `params`. */
+export function demandParams(slots: readonly Slot[], params: ReadonlyMap<string, unknown>): void {
+  const names = slots.flatMap(({ pieces }) => pieces.flatMap(({ leaf }) => (leaf.kind === "param" ? leaf.name : [])));
+  const unset = [...new Set(names.filter((name) => !params.has(name)))];
+  if (unset.length > 0) refuse(`these params have not been set: ${unset.join(", ")}`);
 }

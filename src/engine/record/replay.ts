@@ -1,6 +1,7 @@
 import { isRefusal, PlanrunError } from "../../host/errors.js";
 import type { Host, ModelFiles, TransferOptions } from "../../host/host.js";
 import { type DeviceProfile, type DeviceSpec, deviceName, findDevice } from "../../host/profile.js";
+import { demandLanguageModel } from "../../models/kinds.js";
 import { digestsOf, fileDifference } from "../../models/lock.js";
 import { type Model, modelFrom } from "../../models/model.js";
 import { PlanError } from "../../plan/diagnostic.js";
@@ -212,7 +213,7 @@ export async function replay(host: Host, record: RunRecord, options: ReplayOptio
     choices = await rerun(
       host,
       record,
-      await modelFrom({ ...files, chosenFile: files.chosenFile ?? file }),
+      demandLanguageModel(await modelFrom({ ...files, chosenFile: files.chosenFile ?? file })),
       elsewhere,
       notes,
       options,

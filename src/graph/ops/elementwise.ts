@@ -1,7 +1,16 @@
-import { type Dim, elementCount, type Shape, sameShape } from "../dim.js";
+import type { GraphBuilder, Tensor } from "../builder.js";
+import { canonicalDim, type Dim, elementCount, formatShape, type Shape, sameShape } from "../dim.js";
 import type { DType } from "../format.js";
 import type { Primitive, Scalar, ScalarBuilder } from "../scalar.js";
-import { type Access, type BodyContext, demand, type NoAttrs, type Op, type TensorType } from "./op.js";
+import {
+  type Access,
+  type BodyContext,
+  demand,
+  type GradientContext,
+  type NoAttrs,
+  type Op,
+  type TensorType,
+} from "./op.js";
 
 export function broadcastShapes(shapes: readonly Shape[]): Shape {
   const rank = Math.max(...shapes.map((shape) => shape.length));
@@ -33,9 +42,21 @@ function broadcastAccess(input: number, inputs: readonly TensorType[], { shape }
     : { kind: "any" };
 }
 
+/** Undoes broadcasting: sums over the axes that `shape` lacks, or has with size 1. */
+export function sumTo(graph: GraphBuilder, x: Tensor, shape: Shape): Tensor {
+  const axes = [...x.shape.keys()].filter(
+    (axis) => x.shape[axis] !== (shape[axis - x.shape.length + shape.length] ?? 1),
+  );
+  return graph.reshape(axes.length === 0 ? x : graph.apply("sum", [x], { axes }), shape);
+}
+
+/** The gradient for one input, in the shape of the result. */
+type Derivative = (context: GradientContext, input: number) => Tensor | undefined;
+
 function elementwise<Attrs = NoAttrs>(
   resultType: (dtypes: DType[], attrs: Attrs) => DType,
   compute: (scalars: ScalarBuilder, values: Scalar[], attrs: Attrs) => Scalar,
+  derivative?: Derivative,
 ): Op<Attrs> {
   return {
     infer: (inputs, attrs) => ({
@@ -52,6 +73,10 @@ function elementwise<Attrs = NoAttrs>(
         context.inputShapes.map((_, input) => readBroadcast(context, input)),
         attrs,
       ),
+    gradient(context, input) {
+      const whole = derivative?.(context, input);
+      return whole && sumTo(context.graph, whole, context.inputs[input].shape);
+    },
   };
 }
 
@@ -65,10 +90,28 @@ function float([dtype]: DType[]): DType {
   return dtype;
 }
 
-const arithmetic = (op: Primitive) => elementwise(numeric, (scalars, values) => scalars.apply(op, ...values));
-const floatFunction = (compute: (scalars: ScalarBuilder, x: Scalar) => Scalar) =>
-  elementwise(float, (scalars, [x]) => compute(scalars, x));
-const floatPrimitive = (op: Primitive) => floatFunction((scalars, x) => scalars.apply(op, x));
+/** The derivative of y = f(x). */
+type Slope = (graph: GraphBuilder, x: Tensor, y: Tensor) => Tensor | number;
+
+const bySlope =
+  (slope: Slope): Derivative =>
+  ({ graph, inputs: [x], result, upstream }) =>
+    graph.mul(upstream, slope(graph, x, result));
+
+const arithmetic = (op: Primitive, derivative: Derivative) =>
+  elementwise(numeric, (scalars, values) => scalars.apply(op, ...values), derivative);
+const floatFunction = (compute: (scalars: ScalarBuilder, x: Scalar) => Scalar, slope: Slope) =>
+  elementwise(float, (scalars, [x]) => compute(scalars, x), bySlope(slope));
+const floatPrimitive = (op: Primitive, slope: Slope) => floatFunction((scalars, x) => scalars.apply(op, x), slope);
+
+/** Operands that tie get half each. */
+const extreme = (op: "min" | "max") =>
+  arithmetic(op, ({ graph, inputs, upstream }, input) => {
+    const [own, other] = [inputs[input], inputs[1 - input]];
+    const wins = op === "min" ? graph.less(own, other) : graph.less(other, own);
+    return graph.mul(upstream, graph.where(wins, 1, graph.where(graph.equal(own, other), 0.5, 0)));
+  });
+
 const comparison = (op: "less" | "equal") =>
   elementwise(
     (dtypes) => numeric(dtypes) && "bool",
@@ -101,36 +144,110 @@ const constant: Op<{ value: number; dtype: DType }> = {
   body: ({ scalars }, { value, dtype }) => scalars.constant(value, dtype),
 };
 
+/** The value of a dim, as a constant. */
+const size: Op<{ dim: Dim; dtype: DType }> = {
+  dimAttrs: ["dim"],
+  infer: (_, { dtype }) => ({ dtype, shape: [] }),
+  body: ({ scalars }, { dim, dtype }) => scalars.constant(dim as number, dtype),
+};
+
+/** 0, 1, 2 and so on. */
+const arange: Op<{ length: Dim }> = {
+  dimAttrs: ["length"],
+  infer: (_, { length }) => ({ dtype: "i32", shape: [canonicalDim(length)] }),
+  body: ({ at }) => at,
+};
+
+const broadcast: Op<{ shape: Shape }> = {
+  dimAttrs: ["shape"],
+  infer([x], attrs) {
+    const shape = attrs.shape.map(canonicalDim);
+    demand(sameShape(broadcastShapes([x.shape, shape]), shape), `it does not broadcast to ${formatShape(shape)}`);
+    return { dtype: x.dtype, shape };
+  },
+  access: broadcastAccess,
+  body: (context) => readBroadcast(context, 0),
+  gradient: ({ graph, inputs: [x], upstream }) => sumTo(graph, upstream, x.shape),
+};
+
+/** gelu_tanh(x) is x * sigmoid(GELU_GAIN * (x + GELU_CUBIC * x^3)), since (1 + tanh(u)) / 2 is sigmoid(2u). */
+const [GELU_GAIN, GELU_CUBIC] = [2 * Math.sqrt(2 / Math.PI), 0.044715];
+
+/** The slope of x * sigmoid(u), given u and x times its slope. */
+function gatedSlope(graph: GraphBuilder, u: Tensor, scaledSlope: Tensor): Tensor {
+  const gate = graph.apply("sigmoid", [u]);
+  return graph.mul(gate, graph.add(1, graph.mul(scaledSlope, graph.sub(1, gate))));
+}
+
+const bell = (graph: GraphBuilder, x: Tensor, spread: number, height: number): Tensor =>
+  graph.mul(graph.apply("exp", [graph.mul(graph.mul(x, x), -spread)]), height);
+
 export const elementwiseOps = {
   constant,
-  add: arithmetic("add"),
-  sub: arithmetic("sub"),
-  mul: arithmetic("mul"),
-  div: arithmetic("div"),
-  minimum: arithmetic("min"),
-  maximum: arithmetic("max"),
-  neg: arithmetic("neg"),
-  abs: arithmetic("abs"),
-  exp: floatPrimitive("exp"),
-  log: floatPrimitive("log"),
-  sqrt: floatPrimitive("sqrt"),
-  rsqrt: floatPrimitive("rsqrt"),
-  tanh: floatPrimitive("tanh"),
-  sigmoid: floatFunction(sigmoid),
-  relu: floatFunction((scalars, x) => scalars.apply("max", x, 0)),
-  silu: floatFunction((scalars, x) => scalars.mul(x, sigmoid(scalars, x))),
-  gelu: floatFunction((scalars, x) =>
-    scalars.mul(scalars.mul(x, 0.5), scalars.add(1, erf(scalars, scalars.mul(x, Math.SQRT1_2)))),
+  size,
+  arange,
+  broadcast,
+  add: arithmetic("add", ({ upstream }) => upstream),
+  sub: arithmetic(
+    "sub",
+    ({ graph, upstream }, input): Tensor => (input === 0 ? upstream : graph.apply("neg", [upstream])),
   ),
-  // (1 + tanh(u)) / 2 is sigmoid(2u).
-  gelu_tanh: floatFunction((scalars, x) => {
-    const cubic = scalars.mul(x, scalars.add(1, scalars.mul(0.044715, scalars.mul(x, x))));
-    return scalars.mul(x, sigmoid(scalars, scalars.mul(cubic, 2 * Math.sqrt(2 / Math.PI))));
-  }),
-  softplus: floatFunction((scalars, x) => {
-    const tail = scalars.apply("exp", scalars.apply("neg", scalars.apply("abs", x)));
-    return scalars.add(scalars.apply("max", x, 0), scalars.apply("log", scalars.add(1, tail)));
-  }),
+  mul: arithmetic("mul", ({ graph, inputs, upstream }, input): Tensor => graph.mul(upstream, inputs[1 - input])),
+  div: arithmetic(
+    "div",
+    ({ graph, inputs: [, divisor], result, upstream }, input): Tensor =>
+      graph.div(input === 0 ? upstream : graph.apply("neg", [graph.mul(upstream, result)]), divisor),
+  ),
+  minimum: extreme("min"),
+  maximum: extreme("max"),
+  neg: arithmetic(
+    "neg",
+    bySlope(() => -1),
+  ),
+  abs: arithmetic(
+    "abs",
+    bySlope((graph, x): Tensor => graph.where(graph.less(x, 0), -1, graph.where(graph.less(0, x), 1, 0))),
+  ),
+  exp: floatPrimitive("exp", (_, __, y) => y),
+  log: floatPrimitive("log", (graph, x): Tensor => graph.div(1, x)),
+  sqrt: floatPrimitive("sqrt", (graph, _, y): Tensor => graph.div(0.5, y)),
+  rsqrt: floatPrimitive("rsqrt", (graph, x, y): Tensor => graph.div(graph.mul(y, -0.5), x)),
+  tanh: floatPrimitive("tanh", (graph, _, y): Tensor => graph.sub(1, graph.mul(y, y))),
+  erf: floatFunction(erf, (graph, x): Tensor => bell(graph, x, 1, 2 / Math.sqrt(Math.PI))),
+  sigmoid: floatFunction(sigmoid, (graph, _, y): Tensor => graph.mul(y, graph.sub(1, y))),
+  relu: floatFunction(
+    (scalars, x) => scalars.apply("max", x, 0),
+    (graph, _, y): Tensor => graph.where(graph.less(0, y), 1, 0),
+  ),
+  silu: floatFunction(
+    (scalars, x) => scalars.mul(x, sigmoid(scalars, x)),
+    (graph, x): Tensor => gatedSlope(graph, x, x),
+  ),
+  gelu: floatFunction(
+    (scalars, x) => scalars.mul(scalars.mul(x, 0.5), scalars.add(1, erf(scalars, scalars.mul(x, Math.SQRT1_2)))),
+    (graph, x): Tensor => {
+      const share = graph.mul(graph.add(graph.apply("erf", [graph.mul(x, Math.SQRT1_2)]), 1), 0.5);
+      return graph.add(share, graph.mul(x, bell(graph, x, 0.5, 1 / Math.sqrt(2 * Math.PI))));
+    },
+  ),
+  gelu_tanh: floatFunction(
+    (scalars, x) => {
+      const cubic = scalars.mul(x, scalars.add(1, scalars.mul(GELU_CUBIC, scalars.mul(x, x))));
+      return scalars.mul(x, sigmoid(scalars, scalars.mul(cubic, GELU_GAIN)));
+    },
+    (graph, x): Tensor => {
+      const cubic = (factor: number): Tensor =>
+        graph.mul(x, graph.add(GELU_GAIN, graph.mul(graph.mul(x, x), factor * GELU_GAIN * GELU_CUBIC)));
+      return gatedSlope(graph, cubic(1), cubic(3));
+    },
+  ),
+  softplus: floatFunction(
+    (scalars, x) => {
+      const tail = scalars.apply("exp", scalars.apply("neg", scalars.apply("abs", x)));
+      return scalars.add(scalars.apply("max", x, 0), scalars.apply("log", scalars.add(1, tail)));
+    },
+    (graph, x): Tensor => graph.apply("sigmoid", [x]),
+  ),
   less: comparison("less"),
   equal: comparison("equal"),
   where: elementwise(
@@ -139,9 +256,12 @@ export const elementwiseOps = {
       return ifTrue;
     },
     (scalars, [condition, ifTrue, ifFalse]) => scalars.select(condition, ifTrue, ifFalse),
+    ({ graph, inputs: [condition], upstream }, input): Tensor =>
+      input === 1 ? graph.where(condition, upstream, 0) : graph.where(condition, 0, upstream),
   ),
   cast: elementwise<{ dtype: DType }>(
     (_, { dtype }) => dtype,
     (scalars, [x], { dtype }) => scalars.cast(x, dtype),
+    ({ upstream }) => upstream,
   ),
 };

@@ -1,4 +1,6 @@
-import { multiplyDims, sameShape } from "../dim.js";
+import type { GraphBuilder, Tensor } from "../builder.js";
+import { type Dim, multiplyDims, sameShape } from "../dim.js";
+import { dotRows } from "./dot.js";
 import { demand, demandDtypes, type NoAttrs, type Op } from "./op.js";
 
 /**
@@ -46,20 +48,62 @@ export interface Routing {
 }
 
 /** `linear` for each pair, with its expert's rows of weight [held * width, depth]. x has a row for each row, or each pair. */
-const routed_linear: Op<Routing> = {
+const routed_linear: Op<Omit<Routing, "experts" | "held"> & { experts: Dim; held: Dim; width?: Dim }> = {
   kernel: "linear",
-  infer(inputs, { active, held }) {
+  dimAttrs: ["experts", "held", "width"],
+  infer(inputs, { active, held, width: stated }) {
     demandDtypes(inputs, "f32", "f32", "f32");
     const [{ shape: x }, { shape: weight }, { shape: routes }] = inputs;
-    const width = Number(weight[0]) / held;
+    const width = stated ?? Number(weight[0]) / Number(held);
     demand(
-      x.length === 2 && sameShape(weight, [weight[0], x[1]]) && Number.isInteger(width),
+      x.length === 2 && sameShape(weight, [weight[0], x[1]]) && (stated !== undefined || Number.isInteger(width)),
       "it takes rows and a stack of matrices",
     );
     demand([x[0], multiplyDims(x[0], active)].includes(routes[0]), "the routes are not those of these rows");
+    demand(!(Number(routes[0]) >= 2 ** 24), "there are too many rows");
     return { dtype: "f32", shape: [routes[0], width] };
   },
+  common(graph, [x, weight, routes], { active, first, held, width }) {
+    const [[pairs], [rows, depth]] = [routes.shape, x.shape];
+    const choices = graph.reshape(graph.slice(routes, 1, ROUTE_FIELDS.indexOf("choice"), 1), [pairs]);
+    const experts = graph.sub(graph.apply("cast", [choices], { dtype: "i32" }), first);
+    const matrices = graph.apply("gather", [
+      graph.reshape(weight, [held, width ?? Number(weight.shape[0]) / Number(held), depth]),
+      experts,
+    ]);
+    const own = graph.unsqueeze(graph.stored(x), 1);
+    const spread = rows === pairs ? own : graph.reshape(graph.broadcast(own, [rows, active, depth]), [pairs, 1, depth]);
+    return dotRows(graph, spread, matrices);
+  },
 };
+
+/** `linear` of each of a stack of x [count, rows, depth] with its own weight [count, width, depth], as experts with fixed routes. */
+export function stackedLinear(graph: GraphBuilder, x: Tensor, weight: Tensor): Tensor {
+  const [[count, rows, depth], [, width]] = [x.shape, weight.shape];
+  const pairs = multiplyDims(count, rows);
+  const size = (dim: Dim): Tensor => graph.apply("size", [], { dim, dtype: "i32" });
+  const pair = graph.reshape(graph.apply("arange", [], { length: pairs }), [pairs, 1]);
+  const firstOf = (run: Tensor): Tensor => graph.mul(graph.apply("minimum", [run, size(count)]), size(rows));
+  const columns = {
+    choice: graph.div(pair, size(rows)),
+    share: 1,
+    pair,
+    expert: pair,
+    start: firstOf(pair),
+    end: firstOf(graph.add(pair, 1)),
+  };
+  const field = graph.apply("arange", [], { length: ROUTE_FIELDS.length });
+  const table = ROUTE_FIELDS.reduce(
+    (rest, name, index) => graph.where(graph.equal(field, index), columns[name], rest),
+    pair,
+  );
+  const operands = [
+    graph.reshape(x, [pairs, depth]),
+    graph.reshape(weight, [multiplyDims(count, width), depth]),
+    graph.apply("cast", [table], { dtype: "f32" }),
+  ];
+  return graph.apply("routed_linear", operands, { active: 1, experts: count, first: 0, held: count, width });
+}
 
 /** The sum of each row's results [rows, active, width], by their shares. */
 const mix_routes: Op<NoAttrs> = {

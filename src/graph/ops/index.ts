@@ -1,3 +1,5 @@
+import { attentionOps } from "./attention.js";
+import { controlOps } from "./control.js";
 import { elementwiseOps } from "./elementwise.js";
 import { expertOps } from "./experts.js";
 import { linearOps } from "./linear.js";
@@ -5,6 +7,7 @@ import { movementOps } from "./movement.js";
 import type { Op } from "./op.js";
 import { recurrentOps } from "./recurrent.js";
 import { reductionOps } from "./reduction.js";
+import { rotaryOps } from "./rotary.js";
 import { sequenceOps } from "./sequence.js";
 
 export const OPS = {
@@ -12,6 +15,9 @@ export const OPS = {
   ...movementOps,
   ...reductionOps,
   ...linearOps,
+  ...rotaryOps,
+  ...attentionOps,
+  ...controlOps,
   ...sequenceOps,
   ...expertOps,
   ...recurrentOps,

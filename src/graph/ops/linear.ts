@@ -1,6 +1,18 @@
-import type { Tensor } from "../builder.js";
-import { broadcastShapes } from "./elementwise.js";
+import type { GraphBuilder, Tensor } from "../builder.js";
+import { elementCount } from "../dim.js";
+import { dotRows } from "./dot.js";
+import { broadcastShapes, sumTo } from "./elementwise.js";
+import { stackedLinear } from "./experts.js";
 import { demand, demandDtypes, type NoAttrs, type Op } from "./op.js";
+
+function asMatrix(graph: GraphBuilder, x: Tensor): Tensor {
+  return graph.reshape(x, [elementCount(x.shape.slice(0, -1)), ...x.shape.slice(-1)]);
+}
+
+/** The sum, over all rows, of the outer product of a's and b's. */
+function outerSum(graph: GraphBuilder, a: Tensor, b: Tensor): Tensor {
+  return graph.apply("linear", [graph.transpose(asMatrix(graph, a)), graph.transpose(asMatrix(graph, b))]);
+}
 
 /** x [..., depth] times the transpose of weight [width, depth], so that both run along memory. */
 const linear: Op<NoAttrs> = {
@@ -13,6 +25,9 @@ const linear: Op<NoAttrs> = {
     return { dtype: "f32", shape: x.shape.with(-1, weight.shape[0]) };
   },
   mixedAxis: ([x]) => x.shape.length - 1,
+  common: (graph, [x, weight]) => dotRows(graph, graph.unsqueeze(graph.stored(x), -1), weight),
+  gradient: ({ graph, inputs: [x, weight], upstream }, input) =>
+    input === 0 ? graph.apply("linear", [upstream, graph.transpose(weight)]) : outerSum(graph, upstream, x),
 };
 
 /** a [..., m, k] times b [..., k, n]. A vector may stand for `a` if b is a matrix. */
@@ -28,13 +43,21 @@ const matmul: Op<NoAttrs> = {
     };
   },
   expand(graph, [a, b]) {
-    const axes = [...b.shape.keys()];
-    const rows = graph.apply("transpose", [b], { order: [...axes.slice(0, -2), ...axes.slice(-2).reverse()] });
+    const rows = graph.transpose(b);
     if (b.shape.length === 2) return graph.apply("linear", [a, rows]);
-    // Fusion makes this one kernel, which never stores the products.
-    const widened = (x: Tensor, axis: number): Tensor => graph.reshape(x, x.shape.toSpliced(axis, 0, 1));
-    const sums = graph.apply("reduce", [graph.mul(widened(a, -1), widened(rows, -2))], { kind: "sum" });
-    return graph.reshape(sums, sums.shape.slice(0, -1));
+    const lead = broadcastShapes([a.shape.slice(0, -2), b.shape.slice(0, -2)]);
+    const stack = (x: Tensor): Tensor =>
+      graph.reshape(graph.broadcast(x, [...lead, ...x.shape.slice(-2)]), [elementCount(lead), ...x.shape.slice(-2)]);
+    const isShared = elementCount(b.shape.slice(0, -2)) === 1;
+    const product = isShared
+      ? graph.apply("linear", [a, graph.reshape(rows, rows.shape.slice(-2))])
+      : stackedLinear(graph, stack(a), stack(rows));
+    return graph.reshape(product, [...lead, ...a.shape.slice(-2, -1), ...b.shape.slice(-1)]);
+  },
+  gradient({ graph, inputs: [a, b], upstream }, input) {
+    if (input === 0) return sumTo(graph, graph.apply("matmul", [upstream, graph.transpose(b)]), a.shape);
+    if (b.shape.length === 2) return outerSum(graph, a, upstream);
+    return sumTo(graph, graph.apply("matmul", [graph.transpose(a), upstream]), b.shape);
   },
 };
 

@@ -1,12 +1,16 @@
-import { addDims, canonicalDim, elementCount, formatShape, type Shape, sameShape } from "../dim.js";
-import { demand, type NoAttrs, type Op } from "./op.js";
+import type { GraphBuilder, Tensor } from "../builder.js";
+import { addDims, canonicalDim, type Dim, elementCount, formatShape, type Shape, sameShape } from "../dim.js";
+import { demand, demandAxis, type NoAttrs, type Op } from "./op.js";
 
-function demandAxis(axis: number, shape: Shape): void {
-  demand(Number.isInteger(axis) && axis >= 0 && axis < shape.length, `it has no axis ${axis}`);
+/** Which of `count` places an index reads, which for one outside them is the nearest. */
+function nearestPlace(graph: GraphBuilder, indices: Tensor, count: Dim): Tensor {
+  const last = graph.sub(graph.apply("size", [], { dim: count, dtype: "i32" }), 1);
+  return graph.apply("minimum", [graph.apply("maximum", graph.operands(indices, 0)), last]);
 }
 
 const reshape: Op<{ shape: Shape }> = {
   view: true,
+  dimAttrs: ["shape"],
   infer([x], attrs) {
     const shape = attrs.shape.map(canonicalDim);
     const [before, after] = [elementCount(x.shape), elementCount(shape)];
@@ -16,6 +20,16 @@ const reshape: Op<{ shape: Shape }> = {
   },
   access: () => ({ kind: "same" }),
   body: ({ at, read }) => read(0, at),
+  gradient: ({ graph, inputs: [x], upstream }) => graph.reshape(upstream, x.shape),
+};
+
+/** Its input, from memory. It keeps fusion from computing a value again for each of its many readers. */
+const stored: Op<NoAttrs> = {
+  view: true,
+  infer: ([x]) => x,
+  access: () => ({ kind: "memory" }),
+  body: ({ at, read }) => read(0, at),
+  gradient: ({ upstream }) => upstream,
 };
 
 const transpose: Op<{ order: readonly number[] }> = {
@@ -34,24 +48,54 @@ const transpose: Op<{ order: readonly number[] }> = {
       ),
     );
   },
+  gradient: ({ graph, upstream }, _, { order }) =>
+    graph.transpose(
+      upstream,
+      order.map((__, axis) => order.indexOf(axis)),
+    ),
 };
 
-const slice: Op<{ axis: number; start: number; length: number }> = {
+function demandWithin(axis: number, start: Dim, length: Dim, size: Dim): void {
+  const isCount = (dim: Dim): boolean => typeof dim === "string" || (Number.isInteger(dim) && dim >= 0);
+  // A symbolic dim makes this NaN, and leaves the check until it is bound.
+  const exceeds = Number(start) + Number(length) > Number(size);
+  demand(isCount(start) && isCount(length) && !exceeds, `${length} from ${start} is not within axis ${axis}`);
+}
+
+const slice: Op<{ axis: number; start: Dim; length: Dim }> = {
+  dimAttrs: ["start", "length"],
   infer([x], { axis, start, length }) {
     demandAxis(axis, x.shape);
-    const size = x.shape[axis];
-    const whole = Number.isInteger(start) && Number.isInteger(length) && start >= 0 && length >= 0;
-    demand(
-      whole && (typeof size === "string" || start + length <= size),
-      `${length} from ${start} is not within axis ${axis}`,
-    );
-    return { dtype: x.dtype, shape: x.shape.with(axis, length) };
+    demandWithin(axis, start, length, x.shape[axis]);
+    return { dtype: x.dtype, shape: x.shape.with(axis, canonicalDim(length)) };
   },
   mixedAxis: (_, { axis }) => axis,
   body({ indexing, at, shape, inputShapes: [source], read }, { axis, start }) {
     const coordinates = indexing.coordinates(at, shape);
-    return read(0, indexing.flatten(coordinates.with(axis, indexing.sum([[coordinates[axis], 1]], start)), source));
+    const position = indexing.sum([[coordinates[axis], 1]], start as number);
+    return read(0, indexing.flatten(coordinates.with(axis, position), source));
   },
+  gradient: ({ graph, inputs: [x], upstream }, _, { axis, start }) =>
+    graph.apply("pad", [upstream], { axis, start, length: x.shape[axis] }),
+};
+
+/** Makes an axis `length` long, with its values from `start` and zeros around them. */
+const pad: Op<{ axis: number; start: Dim; length: Dim }> = {
+  dimAttrs: ["start", "length"],
+  infer([x], { axis, start, length }) {
+    demandAxis(axis, x.shape);
+    demandWithin(axis, start, x.shape[axis], length);
+    return { dtype: x.dtype, shape: x.shape.with(axis, canonicalDim(length)) };
+  },
+  mixedAxis: (_, { axis }) => axis,
+  body({ scalars, indexing, at, shape, inputShapes: [source], read }, { axis, start }) {
+    const coordinates = indexing.coordinates(at, shape);
+    const position = scalars.sub(coordinates[axis], start as number);
+    const nearest = indexing.clamp(position, Math.max(1, source[axis]));
+    const value = read(0, indexing.flatten(coordinates.with(axis, nearest), source));
+    return scalars.select(scalars.compare("equal", position, nearest), value, 0);
+  },
+  gradient: ({ graph, inputs: [x], upstream }, _, { axis, start }) => graph.slice(upstream, axis, start, x.shape[axis]),
 };
 
 /** Of two tensors. More are joined as a tree, which fusion flattens as far as the device's bindings allow. */
@@ -72,6 +116,8 @@ const concat: Op<{ axis: number }> = {
     const second = indexing.flatten(coordinates.with(axis, indexing.clamp(scalars.sub(position, a[axis]), b[axis])), b);
     return scalars.select(scalars.compare("less", position, a[axis]), read(0, first), read(1, second));
   },
+  gradient: ({ graph, inputs, upstream }, input, { axis }) =>
+    graph.slice(upstream, axis, input === 0 ? 0 : inputs[0].shape[axis], inputs[input].shape[axis]),
 };
 
 /** Rows of a table. A kernel cannot raise an error, so an index outside the table reads the nearest row. */
@@ -92,6 +138,14 @@ const gather: Op<NoAttrs> = {
       ]),
     );
   },
+  // A product with one-hot rows, where a scatter would need atomic sums, whose order is not fixed.
+  gradient({ graph, inputs: [table, indices], upstream }) {
+    const [[rows, ...entry], count] = [table.shape, elementCount(indices.shape)];
+    const places = graph.reshape(graph.apply("arange", [], { length: rows }), [rows, 1]);
+    const hits = graph.equal(places, nearestPlace(graph, graph.reshape(indices, [count]), rows));
+    const columns = graph.transpose(graph.reshape(upstream, [count, elementCount(entry)]));
+    return graph.reshape(graph.apply("linear", [graph.where(hits, 1, 0), columns]), table.shape);
+  },
 };
 
 /** One element of each row, which stays with size 1. An index outside the row reads the nearest. */
@@ -105,6 +159,11 @@ const pick: Op<NoAttrs> = {
     const width = source[source.length - 1];
     return read(0, indexing.flatten([at, indexing.clamp(read(1, at), width)], [0, width]));
   },
+  gradient({ graph, inputs: [x, indices], upstream }) {
+    const width = x.shape[x.shape.length - 1];
+    const picked = nearestPlace(graph, graph.reshape(indices, upstream.shape), width);
+    return graph.where(graph.equal(graph.apply("arange", [], { length: width }), picked), upstream, 0);
+  },
 };
 
-export const movementOps = { reshape, transpose, slice, concat, gather, pick };
+export const movementOps = { reshape, stored, transpose, slice, pad, concat, gather, pick };

@@ -38,6 +38,15 @@ export type Access =
   /** The input has to be in memory. */
   | { readonly kind: "memory" };
 
+/** What a gradient rule sees. */
+export interface GradientContext {
+  readonly graph: GraphBuilder;
+  readonly inputs: readonly Tensor[];
+  readonly result: Tensor;
+  /** The gradient of the loss with respect to `result`. */
+  readonly upstream: Tensor;
+}
+
 /** An op is this one record. It has a scalar `body`, or an `expand` into other ops, or a tuned `kernel`. */
 export interface Op<Attrs> {
   /** The shape rule. It runs again once dims are bound, so a check that needs numbers can wait for them. */
@@ -45,6 +54,12 @@ export interface Op<Attrs> {
   body?(context: BodyContext, attrs: Attrs): Scalar;
   expand?(graph: GraphBuilder, inputs: readonly Tensor[], attrs: Attrs): Tensor;
   readonly kernel?: "linear" | "attention" | "sample" | "route" | "convolution" | "delta";
+  /** For a tuned kernel: the same result from ops with bodies. */
+  common?(graph: GraphBuilder, inputs: readonly Tensor[], attrs: Attrs): Tensor;
+  /** The loss's gradient with respect to an f32 input, or nothing if it is 0. Without this, `expand` is differentiated. */
+  gradient?(context: GradientContext, input: number, attrs: Attrs): Tensor | undefined;
+  /** The attributes that hold a dim or a shape, and so are bound with the graph. */
+  readonly dimAttrs?: readonly string[];
   /** Input 0 is a state, which the kernel carries from row to row in place. */
   readonly recurrent?: boolean;
   /** Default: `any` for a body, `memory` for a kernel. */
@@ -76,4 +91,13 @@ export function demandDtypes(inputs: readonly TensorType[], ...dtypes: DType[]):
 
 export function demandPlaces(rows: Dim, slots: TensorType, positions: TensorType): void {
   demand(sameShape(slots.shape, [rows]) && sameShape(positions.shape, [rows]), "each row needs a slot and a position");
+}
+
+export function demandAxis(axis: number, shape: Shape): void {
+  demand(Number.isInteger(axis) && axis >= 0 && axis < shape.length, `it has no axis ${axis}`);
+}
+
+export function demandRows(x: TensorType): TensorType {
+  demand(x.dtype === "f32" && x.shape.length > 0, "it takes f32 with at least one axis");
+  return x;
 }

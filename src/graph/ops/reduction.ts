@@ -1,12 +1,7 @@
 import type { GraphBuilder, Tensor } from "../builder.js";
-import { sameShape } from "../dim.js";
+import { elementCount, sameShape } from "../dim.js";
 import type { ReduceKind } from "../scalar.js";
-import { demand, demandDtypes, type NoAttrs, type Op, type TensorType } from "./op.js";
-
-function demandRows(x: TensorType): TensorType {
-  demand(x.dtype === "f32" && x.shape.length > 0, "it takes f32 with at least one axis");
-  return x;
-}
+import { demand, demandAxis, demandDtypes, demandRows, type NoAttrs, type Op, type TensorType } from "./op.js";
 
 /** Over the last axis, which stays with size 1. */
 const reduce: Op<{ kind: ReduceKind | "mean" }> = {
@@ -17,7 +12,51 @@ const reduce: Op<{ kind: ReduceKind | "mean" }> = {
     const total = reduce(kind === "mean" ? "sum" : kind, (flat) => read(0, flat));
     return kind === "mean" ? scalars.div(total, source[source.length - 1]) : total;
   },
+  gradient({ graph, inputs: [x], result, upstream }, _, { kind }) {
+    if (kind === "max") {
+      // Values that tie share it. They are compared as stored, since a value computed twice may differ in its last bit.
+      const isBest = graph.where(graph.less(graph.stored(x), result), 0, 1);
+      return graph.mul(isBest, graph.div(upstream, graph.reduce("sum", isBest)));
+    }
+    const count =
+      kind === "mean" ? graph.apply("size", [], { dim: x.shape[x.shape.length - 1], dtype: "f32" }) : undefined;
+    return graph.broadcast(count ? graph.div(upstream, count) : upstream, x.shape);
+  },
 };
+
+export interface ReductionAttrs {
+  readonly axes: readonly number[];
+  /** The axes stay, with size 1. */
+  readonly keepDims?: boolean;
+}
+
+/** An op over any axes, from one over the last. */
+function overAxes(ofRows: (graph: GraphBuilder, rows: Tensor) => Tensor): Op<ReductionAttrs> {
+  const infer: Op<ReductionAttrs>["infer"] = (inputs, { axes, keepDims }) => {
+    demandDtypes(inputs, "f32");
+    const [{ shape }] = inputs;
+    for (const axis of axes) demandAxis(axis, shape);
+    demand(new Set(axes).size === axes.length, "an axis is named twice");
+    return {
+      dtype: "f32",
+      shape: shape.flatMap((size, axis) => (!axes.includes(axis) ? [size] : keepDims ? [1] : [])),
+    };
+  };
+  return {
+    infer,
+    expand(graph, [x], attrs) {
+      const [kept, reduced] = [false, true].map((wanted) =>
+        [...x.shape.keys()].filter((axis) => attrs.axes.includes(axis) === wanted),
+      );
+      const sizes = (axes: number[]) => axes.map((axis) => x.shape[axis]);
+      const rows = graph.reshape(graph.transpose(x, [...kept, ...reduced]), [
+        ...sizes(kept),
+        elementCount(sizes(reduced)),
+      ]);
+      return graph.reshape(ofRows(graph, rows), infer([x], attrs).shape);
+    },
+  };
+}
 
 function inferNorm([x, ...params]: readonly TensorType[]): TensorType {
   demandDtypes(params, ...params.map(() => "f32" as const));
@@ -29,7 +68,7 @@ function inferNorm([x, ...params]: readonly TensorType[]): TensorType {
 }
 
 function normalize(graph: GraphBuilder, x: Tensor, weight: Tensor, epsilon: number): Tensor {
-  const meanSquare = graph.apply("reduce", [graph.mul(x, x)], { kind: "mean" });
+  const meanSquare = graph.reduce("mean", graph.mul(x, x));
   return graph.mul(graph.mul(x, graph.apply("rsqrt", [graph.add(meanSquare, epsilon)])), weight);
 }
 
@@ -41,7 +80,7 @@ const rms_norm: Op<{ epsilon: number }> = {
 const layer_norm: Op<{ epsilon: number }> = {
   infer: inferNorm,
   expand(graph, [x, weight, bias], { epsilon }) {
-    const scaled = normalize(graph, graph.sub(x, graph.apply("reduce", [x], { kind: "mean" })), weight, epsilon);
+    const scaled = normalize(graph, graph.sub(x, graph.reduce("mean", x)), weight, epsilon);
     return bias ? graph.add(scaled, bias) : scaled;
   },
 };
@@ -49,9 +88,49 @@ const layer_norm: Op<{ epsilon: number }> = {
 const softmax: Op<NoAttrs> = {
   infer: ([x]) => demandRows(x),
   expand(graph, [x]) {
-    const weights = graph.apply("exp", [graph.sub(x, graph.apply("reduce", [x], { kind: "max" }))]);
-    return graph.div(weights, graph.apply("reduce", [weights], { kind: "sum" }));
+    const weights = graph.apply("exp", [graph.sub(x, graph.reduce("max", x))]);
+    return graph.div(weights, graph.reduce("sum", weights));
+  },
+  gradient: ({ graph, result, upstream }) =>
+    graph.mul(result, graph.sub(upstream, graph.reduce("sum", graph.mul(upstream, result)))),
+};
+
+const log_softmax: Op<NoAttrs> = {
+  infer: ([x]) => demandRows(x),
+  expand(graph, [x]) {
+    const shifted = graph.sub(x, graph.reduce("max", x));
+    return graph.sub(shifted, graph.apply("log", [graph.reduce("sum", graph.apply("exp", [shifted]))]));
+  },
+  gradient: ({ graph, result, upstream }) =>
+    graph.sub(upstream, graph.mul(graph.apply("exp", [result]), graph.reduce("sum", upstream))),
+};
+
+/** The mean, over the rows whose target is not negative, of minus the log of the target's probability. Of none, 0. */
+const cross_entropy: Op<NoAttrs> = {
+  infer(inputs) {
+    demandDtypes(inputs, "f32", "i32");
+    const [logits, targets] = inputs;
+    demand(sameShape(targets.shape, demandRows(logits).shape.slice(0, -1)), "each row of logits needs one target");
+    return { dtype: "f32", shape: [] };
+  },
+  expand(graph, [logits, targets]) {
+    const total = (x: Tensor): Tensor => graph.apply("sum", [x], { axes: [...x.shape.keys()] });
+    const own = graph.reshape(graph.apply("pick", [graph.apply("log_softmax", [logits]), targets]), targets.shape);
+    const isLeftOut = graph.less(targets, 0);
+    const count = graph.apply("maximum", graph.operands(total(graph.where(isLeftOut, 0, 1)), 1));
+    return graph.div(total(graph.where(isLeftOut, 0, graph.apply("neg", [own]))), count);
   },
 };
 
-export const reductionOps = { reduce, rms_norm, layer_norm, softmax };
+export const reductionOps = {
+  reduce,
+  sum: overAxes((graph, rows): Tensor => graph.reduce("sum", rows)),
+  mean: overAxes((graph, rows): Tensor => graph.reduce("mean", rows)),
+  max: overAxes((graph, rows): Tensor => graph.reduce("max", rows)),
+  min: overAxes((graph, rows): Tensor => graph.apply("neg", [graph.reduce("max", graph.apply("neg", [rows]))])),
+  rms_norm,
+  layer_norm,
+  softmax,
+  log_softmax,
+  cross_entropy,
+};

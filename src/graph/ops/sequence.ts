@@ -3,53 +3,6 @@ import type { Scalar } from "../scalar.js";
 import { demand, demandDtypes, demandPlaces, type NoAttrs, type Op } from "./op.js";
 
 /**
- * Rotary embedding of the first r values of each head of x [rows, heads, size], by angles [rows, r] that hold cos and
- * sin in turn. It pairs value i with value i + r / 2, or if `adjacent`, with its neighbour, and writes the pair side by
- * side. The other values are paired likewise, and not turned. Queries and keys are reordered alike, so their dot product
- * is unchanged, and one thread can store both halves of an f16 word.
- */
-const rope: Op<{ adjacent?: boolean }> = {
-  infer(inputs) {
-    demandDtypes(inputs, "f32", "f32");
-    const [x, angles] = inputs;
-    const [[rows, , size], [, turned]] = [x.shape, angles.shape];
-    demand(x.shape.length === 3 && typeof size === "number" && size % 2 === 0, "it takes [rows, heads, an even size]");
-    demand(
-      sameShape(angles.shape, [rows, turned]) && Number(turned) % 2 === 0 && Number(turned) <= size,
-      "the angles must be [rows, an even size up to a head's]",
-    );
-    return x;
-  },
-  access: (input, [x]) => (input === 0 ? { kind: "pair", width: x.shape[2] } : { kind: "any" }),
-  body({ scalars, indexing, at, shape: [, heads, size], inputShapes: [, [, turned]], read }, { adjacent }) {
-    const pair = indexing.remainder(indexing.quotient(at, 2), size / 2);
-    const isTurned = turned === size ? scalars.constant(1, "bool") : scalars.compare("less", pair, turned / 2);
-    const place = (half: number): Scalar => {
-      if (adjacent) return indexing.sum([[pair, 2]], half);
-      const [inside, outside] = [(half * turned) / 2, (half ? size : turned) / 2].map((offset) =>
-        indexing.sum([[pair, 1]], offset),
-      );
-      return indexing.clamp(scalars.select(isTurned, inside, outside), size);
-    };
-    const [a, b] = [0, 1].map((half) =>
-      read(0, indexing.flatten([indexing.quotient(at, size), place(half)], [0, size])),
-    );
-    const angle = indexing.flatten(
-      [indexing.quotient(at, heads * size), indexing.clamp(pair, turned / 2)],
-      [0, turned / 2],
-    );
-    const [cos, sin] = [0, 1].map((part) =>
-      scalars.select(isTurned, read(1, indexing.sum([[angle, 2]], part)), 1 - part),
-    );
-    return scalars.select(
-      scalars.compare("equal", indexing.remainder(at, 2), 0),
-      scalars.sub(scalars.mul(a, cos), scalars.mul(b, sin)),
-      scalars.add(scalars.mul(b, cos), scalars.mul(a, sin)),
-    );
-  },
-};
-
-/**
  * Stores values [rows, ..., size] in a state [slots, capacity, ..., size or more], each row at its own slot and at its
  * position modulo the capacity. Inputs: state, values, slots, positions. Room beyond `size` is zeroed.
  */
@@ -144,34 +97,37 @@ const pack_bytes: Op<NoAttrs> = {
   },
 };
 
-export interface AttentionAttrs {
-  readonly scale: number;
-  /** A row sees this many positions, its own included. Absent: all up to its own. */
-  readonly window?: number;
-}
-
-/**
- * Causal attention of queries [rows, heads, size] over cached keys and values, which are floats or what `pack_bytes`
- * makes. Then come slots and positions.
- */
-const attention: Op<AttentionAttrs> = {
-  kernel: "attention",
-  infer(inputs) {
-    const [queries, keys, values, slots, positions] = inputs;
-    const isBytes = keys.dtype === "i32";
-    demandDtypes(inputs, "f32", isBytes ? "i32" : "f32", keys.dtype, "i32", "i32");
-    const [rows, heads, size] = queries.shape;
-    demand(
-      queries.shape.length === 3 && keys.shape.length === 4 && sameShape(keys.shape, values.shape),
-      "it takes queries and two like caches",
+/** The `size` values of each such entry. */
+const unpack_bytes: Op<{ size: number }> = {
+  infer(inputs, { size }) {
+    demandDtypes(inputs, "i32");
+    demand(inputs[0].shape.at(-1) === byteEntryOf(size).words, `it takes entries of ${size} values`);
+    return { dtype: "f32", shape: inputs[0].shape.with(-1, size) };
+  },
+  access: () => ({ kind: "memory" }),
+  body({ scalars, indexing, at, read }, { size }) {
+    const { peaks, words } = byteEntryOf(size);
+    const [head, column] = [indexing.quotient(at, size), indexing.remainder(at, size)];
+    const wordAt = (run: number, offset: number): Scalar =>
+      read(
+        0,
+        indexing.sum(
+          [
+            [head, words],
+            [indexing.quotient(column, run), 1],
+          ],
+          offset,
+        ),
+      );
+    // Multiplying moves the byte to the top, and taking off the bits below makes the division exact.
+    const top = [1, 2, 3].reduce(
+      (word, byte) =>
+        scalars.select(scalars.compare("less", indexing.remainder(column, 4), byte), scalars.mul(word, 256), word),
+      wordAt(4, 0),
     );
-    demand(
-      Number(heads) % Number(keys.shape[2]) === 0 &&
-        (isBytes ? byteEntryOf(Number(size)).words === keys.shape[3] : Number(size) <= Number(keys.shape[3])),
-      "the caches' heads do not match the queries'",
-    );
-    demandPlaces(rows, slots, positions);
-    return queries;
+    const below = scalars.apply("mod", scalars.add(scalars.apply("mod", top, 2 ** 24), 2 ** 24), 2 ** 24);
+    const level = scalars.cast(scalars.div(scalars.sub(top, below), 2 ** 24), "f32");
+    return scalars.mul(level, scalars.div(scalars.emit({ op: "from_bits" }, "f32", [wordAt(BYTE_GROUP, peaks)]), 127));
   },
 };
 
@@ -210,4 +166,4 @@ const sample: Op<NoAttrs> = {
   },
 };
 
-export const sequenceOps = { rope, cache_write, pack_bytes, attention, sample };
+export const sequenceOps = { cache_write, pack_bytes, unpack_bytes, sample };

@@ -23,6 +23,7 @@ const FLOAT: Record<Primitive, Compute> = {
   select: (a, b, c) => (a ? b : c),
   to_f32: (a) => a,
   to_i32: (a) => Math.max(-(2 ** 31), Math.min(2 ** 31 - 1, a)),
+  from_bits: (a) => new Float32Array(Int32Array.of(a).buffer)[0],
   bits: (a) => new Int32Array(Float32Array.of(a).buffer)[0],
 };
 

@@ -201,6 +201,7 @@ export class BodyWriter {
       case "to_i32":
         return op("i32x4.trunc_sat_f32x4_s", a);
       case "bits":
+      case "from_bits":
         return a;
     }
   }

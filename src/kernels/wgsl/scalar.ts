@@ -26,6 +26,7 @@ const PRIMITIVES: Record<Primitive, (a: string, b: string, c: string) => string>
   select: (condition, ifTrue, ifFalse) => `select(${ifFalse}, ${ifTrue}, ${condition})`,
   to_f32: (a) => `f32(${a})`,
   to_i32: (a) => `i32(${a})`,
+  from_bits: (a) => `bitcast<f32>(${a})`,
   bits: (a) => `bitcast<i32>(${a})`,
 };
 

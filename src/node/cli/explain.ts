@@ -1,6 +1,7 @@
 import { basename } from "node:path";
 import { explain } from "../../validate/explain/explanation.js";
 import { explanationPage } from "../../validate/explain/html.js";
+import { type Level, levelLines } from "../../validate/explain/levels.js";
 import { explanationText } from "../../validate/explain/text.js";
 import { validate } from "../../validate/validated.js";
 import { saveFile } from "../files.js";
@@ -13,18 +14,21 @@ interface ExplainFlags {
   readonly locked?: boolean;
   readonly json?: boolean;
   readonly html?: string;
+  readonly ir?: Level;
 }
 
 export async function explainCommand(
   plan: string,
-  { model, locked, profile, json, html }: ExplainFlags,
+  { model, locked, profile, json, html, ir }: ExplainFlags,
 ): Promise<void> {
-  const explanation = await explain(
-    await validate(nodeHost, plan, { profile, model: model ?? true, locked, onNotice: console.error }),
-  );
-  for (const found of explanation.diagnostics)
+  const validated = await validate(nodeHost, plan, { profile, model: model ?? true, locked, onNotice: console.error });
+  for (const found of validated.diagnostics)
     if (found.code !== "device_skipped") console.error(diagnosticText(process.stderr, found));
-  if (html !== undefined) await saveFile(html, explanationPage(explanation, basename(plan)));
-  if (json) printJson(explanation);
-  else process.stdout.write(explanationText(explanation));
+  if (html !== undefined) await saveFile(html, explanationPage(await explain(validated), basename(plan)));
+  if (ir) {
+    const text = `${(await levelLines(validated, ir)).join("\n")}\n`;
+    if (json) printJson({ level: ir, text });
+    else process.stdout.write(text);
+  } else if (json) printJson(await explain(validated));
+  else process.stdout.write(explanationText(await explain(validated)));
 }

@@ -1,11 +1,8 @@
 #!/usr/bin/env node
-import { Command, CommanderError, InvalidArgumentError, Option } from "commander";
+import { Command, InvalidArgumentError, Option } from "commander";
 import { BYTE_SIZE_RULE, parseByteSize } from "../../host/byte-size.js";
-import { isRefusal, messageOf, PlanrunError } from "../../host/errors.js";
-import { PlanError } from "../../plan/diagnostic.js";
-import { errorCodeOf } from "../files.js";
 import { VERSION } from "../package.js";
-import { diagnosticText, EXIT, Interrupted, paint, UsageError, watchOutput } from "./terminal.js";
+import { runReporting } from "./report.js";
 
 function number(text: string): number {
   if (text.trim() === "" || !Number.isFinite(Number(text))) throw new InvalidArgumentError("It must be a number.");
@@ -67,7 +64,7 @@ function withSampling(command: Command): Command {
 /** Each command's module is loaded when it runs, so that `validate` does not pay for the engine. */
 function buildProgram(): Command {
   const program = new Command("planrun")
-    .description("Run language models on WebGPU from a plan.")
+    .description("Run language models and tensor graphs on WebGPU from a plan.")
     .version(VERSION)
     .option("--debug", "show stack traces and the GPU driver's own messages")
     .option("--locked", "take models as planrun.lock pins them, and refuse any file that differs")
@@ -90,6 +87,13 @@ function buildProgram(): Command {
   withSampling(modelCommand(program, "chat", "talk with a model, which keeps its cache between turns", "[plan]"))
     .option("--system <text>", "a system message")
     .action(async (plan, flags) => (await import("./chat.js")).chatCommand(plan, flags));
+
+  modelCommand(program, "run", "run a tensor graph once")
+    .option("--inputs <file>", "safetensors, with a tensor for each input")
+    .requiredOption("--outputs <file>", "the safetensors file to write")
+    .option("--params <file>", "safetensors, in place of the file that is named as the graph is")
+    .option("--json", "print one JSON document")
+    .action(async (plan, flags) => (await import("./run.js")).runCommand(plan, flags));
 
   modelCommand(program, "bench", "measure prefill and decode speed")
     .option("--prompt-tokens <count>", "the length of the prompt", count, 128)
@@ -138,6 +142,9 @@ function buildProgram(): Command {
     .addOption(profileOption())
     .option("--json", "print one JSON document")
     .option("--html <file>", "also write a page, with the memory budget and the arena as pictures")
+    .addOption(
+      new Option("--ir <level>", "print that level of the compiler instead").choices(["hir", "mir", "lir", "kernels"]),
+    )
     .action(async (plan, flags) => (await import("./explain.js")).explainCommand(plan, flags));
 
   program
@@ -192,27 +199,8 @@ function buildProgram(): Command {
   return program;
 }
 
-function report(error: unknown, debug: boolean): number {
-  if (error instanceof CommanderError) return error.exitCode === 0 ? EXIT.done : EXIT.usage;
-  if (error instanceof Interrupted) return EXIT.interrupted;
-  const code = error instanceof PlanrunError ? error.code : undefined;
-  if (error instanceof PlanError)
-    for (const found of error.diagnostics) console.error(diagnosticText(process.stderr, found));
-  else console.error(`${paint(process.stderr, "red", code ? `error[${code}]` : "error")}: ${messageOf(error)}`);
-  if (error instanceof PlanrunError && error.hint) console.error(`  hint: ${error.hint}`);
-  if (debug) console.error(error);
-  return error instanceof UsageError ? EXIT.usage : isRefusal(error) ? EXIT.refused : EXIT.failed;
-}
-
-// A reader that leaves early, such as `head`, is no fault. Commands that stream stop when they see it.
-watchOutput((error) => {
-  if (errorCodeOf(error) !== "EPIPE") process.exitCode = report(error, false);
-});
-
 const program = buildProgram();
-try {
-  await program.parseAsync();
-} catch (error) {
-  // Not process.exit(), which can crash Dawn and can cut piped output short.
-  process.exitCode = report(error, program.opts().debug === true);
-}
+await runReporting(
+  () => program.parseAsync(),
+  () => program.opts().debug === true,
+);

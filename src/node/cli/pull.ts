@@ -5,7 +5,7 @@ import type { TransferOptions } from "../../host/host.js";
 import { formatBytes } from "../../host/text.js";
 import { digestsOf, findLock, LOCK_FILE, type LockedModel, lockKey, lockText, readLock } from "../../models/lock.js";
 import { lockIdentities, type Named, openLocked } from "../../models/locked-files.js";
-import { fileNamesOf, type Model, modelFrom, referenceOf } from "../../models/model.js";
+import { fileNamesOf, type ModelSource, modelFrom, referenceOf } from "../../models/model.js";
 import { TOKENIZER_FILES } from "../../models/tokenizer.js";
 import { isError, PlanError } from "../../plan/diagnostic.js";
 import { internalsOf } from "../../plan/execution-plan.js";
@@ -40,7 +40,7 @@ async function modelsOf(paths: readonly string[]): Promise<Named[]> {
 }
 
 /** What validation reads of a file, for the lock to keep. */
-async function keptOf({ files, weightFiles }: Model, name: string): Promise<{ head?: string; outline?: string }> {
+async function keptOf({ files, weightFiles }: ModelSource, name: string): Promise<{ head?: string; outline?: string }> {
   if (TOKENIZER_FILES.includes(name)) return {};
   const { headerBytes, outline } = weightFiles.find((file) => file.name === name) ?? {};
   if (outline) return { outline: Buffer.from(outline).toString("base64") };
@@ -50,7 +50,7 @@ async function keptOf({ files, weightFiles }: Model, name: string): Promise<{ he
 }
 
 /** Makes `folder` hold exactly the entry's files, copying only those that differ. */
-async function copyTo(folder: string, { files }: Model, entry: LockedModel): Promise<void> {
+async function copyTo(folder: string, { files }: ModelSource, entry: LockedModel): Promise<void> {
   const copies = folderFiles(folder);
   try {
     for (const [name, { sha256 }] of Object.entries(entry.files)) {

@@ -1,6 +1,6 @@
 import { validateHere } from "../../engine/load.js";
 import { syntheticPrompt } from "../../engine/measure.js";
-import { Placement } from "../../engine/placement.js";
+import { placeModel } from "../../engine/place-model.js";
 import { candidatesFor } from "../../engine/tuning/candidates.js";
 import { type Rebuild, tune } from "../../engine/tuning/tune.js";
 import { PlanrunError } from "../../host/errors.js";
@@ -50,15 +50,19 @@ export async function tuneCommand(path: string, flags: TuneFlags): Promise<void>
     const prompt = syntheticPrompt(Math.min(flags.promptTokens, context - decodeSteps), model.graph.vocabularySize);
     const { profile: machine } = await localMachine(nodeHost, plan);
 
-    const placement = await Placement.open(nodeHost, plan, model, options);
+    const placement = await placeModel(nodeHost, plan, model, options);
     try {
       const { spec, device, sequence: baseline, withProgram } = placement.seat;
       if (spec.backend === "reference")
         throw new PlanrunError("input_invalid", "the reference backend has no geometries to tune");
       const rebuild: Rebuild = async (geometries, use) => {
-        const { program, findings } = checkProgram(data, model.graph, { ...device.profile, geometries }, machine, [
-          "device",
-        ]);
+        const { program, findings } = checkProgram(
+          data,
+          model.graph,
+          { ...device.profile, geometries },
+          { profile: machine },
+          ["device"],
+        );
         return program && findings.length === 0 ? withProgram(program, use) : undefined;
       };
       const { geometries, changes } = await tune({

@@ -1,32 +1,21 @@
-import type { Block, EmbeddingBlock, HeadBlock, HirModule } from "../../graph/blocks.js";
+import type { Block, HirModule } from "../../graph/blocks.js";
 import type { Tensor } from "../../graph/builder.js";
 import type { GraphData } from "../../graph/node.js";
 import { DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
 import { lowerAttention } from "./attention.js";
 import { lowerDelta } from "./delta.js";
+import { lowerEmbedding, lowerHead } from "./ends.js";
 import { lowerExperts, lowerMlp } from "./feed-forward.js";
 import { type LoweringOptions, StepGraph } from "./step.js";
 
-function lowerEmbedding(step: StepGraph, { tokens, positions, scale }: EmbeddingBlock): Tensor {
-  const { graph } = step;
-  const rows = graph.apply("gather", [step.weight(tokens), step.tokens]);
-  const scaled = scale === undefined ? rows : graph.mul(rows, scale);
-  return positions ? graph.add(scaled, graph.apply("gather", [step.weight(positions), step.positions])) : scaled;
-}
-
-function lowerHead(step: StepGraph, { norm, projection, softCap }: HeadBlock, hidden: Tensor): Tensor {
-  const { graph } = step;
-  const wanted = graph.apply("gather", [hidden, graph.input("output_rows", ["outputs"], "i32")]);
-  const logits = step.project(projection, step.norm(norm, wanted));
-  return softCap === undefined ? logits : graph.mul(graph.apply("tanh", [graph.div(logits, softCap)]), softCap);
-}
-
 function lowerBlock(step: StepGraph, block: Block, hidden: Tensor): Tensor {
-  step.graph.block = block.name;
-  if (block.kind === "embedding") return lowerEmbedding(step, block);
-  if (block.kind === "head") return lowerHead(step, block, hidden);
+  const { graph } = step;
+  graph.block = block.name;
+  if (block.kind === "embedding") return lowerEmbedding(step, block, step.tokens, step.positions);
+  if (block.kind === "head")
+    return lowerHead(step, block, graph.apply("gather", [hidden, graph.input("output_rows", ["outputs"], "i32")]));
   const x = step.norm(block.norm, hidden);
-  const residual = (change: Tensor): Tensor => step.graph.add(hidden, step.norm(block.postNorm, change));
+  const residual = (change: Tensor): Tensor => graph.add(hidden, step.norm(block.postNorm, change));
   switch (block.kind) {
     case "attention":
       return residual(lowerAttention(step, block, x));

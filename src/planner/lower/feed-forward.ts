@@ -1,13 +1,13 @@
 import type { ExpertsBlock, MlpBlock, Weight } from "../../graph/blocks.js";
 import type { Tensor } from "../../graph/builder.js";
-import type { StepGraph } from "./step.js";
+import type { ModelGraph } from "./parts.js";
 
-export function lowerMlp(step: StepGraph, { activation, gate, up, down }: MlpBlock, x: Tensor): Tensor {
+export function lowerMlp(step: ModelGraph, { activation, gate, up, down }: MlpBlock, x: Tensor): Tensor {
   const activated = step.graph.apply(activation, [step.project(gate ?? up, x)]);
   return step.project(down, gate ? step.graph.mul(activated, step.project(up, x)) : activated);
 }
 
-export function lowerExperts(step: StepGraph, block: ExpertsBlock, x: Tensor): Tensor {
+export function lowerExperts(step: ModelGraph, block: ExpertsBlock, x: Tensor): Tensor {
   const { graph } = step;
   const { router, active, renormalize, activation, gate, up, down } = block;
   const [experts, hidden] = router.shape;

@@ -1,4 +1,5 @@
 import { weightsOf } from "../../graph/blocks.js";
+import type { DimValues } from "../../graph/dim.js";
 import { formatName, isPacked, storedBytes } from "../../graph/format.js";
 import { invariant } from "../../host/errors.js";
 import type { DeviceSpec } from "../../host/profile.js";
@@ -11,10 +12,12 @@ import type { PlanDocument } from "../../plan/schema.js";
 import { deviceChain } from "../../plan/structure.js";
 import { hostBytes } from "../../planner/host-memory.js";
 import { activationNames } from "../../planner/lower/blocks.js";
-import { contextTokensOf, transformedFormat } from "../../planner/plan-model.js";
+import { contextTokensOf } from "../../planner/plan-model.js";
 import { type Lifetime, type Program, regionBytes, stepsOf } from "../../planner/program.js";
+import { transformedFormat } from "../../planner/transformation.js";
 import { reasonOf } from "../chain.js";
-import { reportOf, type ValidatedPlan } from "../validated.js";
+import { workloadOf } from "../stages.js";
+import { demandVariants, reportOf, type ValidatedPlan } from "../validated.js";
 
 /** What `planrun explain --json` prints. */
 export interface Explanation {
@@ -24,7 +27,9 @@ export interface Explanation {
     readonly source: string;
     readonly layers: number;
     readonly parameters: number;
+    /** 0 for a tensor graph, which has `dims`. */
     readonly context_tokens: number;
+    readonly dims?: DimValues;
   };
   readonly device: DeviceSpec & { readonly description?: string };
   /** The devices before it, which cannot run the plan. */
@@ -85,23 +90,24 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
   invariant(model && choice && spec && profile && program, "explain needs the model stage");
   const { plan } = validated;
   const { data } = internalsOf(plan);
+  const workload = workloadOf(model);
+  demandVariants(program, workload);
+  const hir = workload.stage === "hir" ? workload : undefined;
   const names = new Map(program.kernels.map(({ key, name }: Kernel) => [key, name]));
   const variants = program.variants.map((variant) => ({
-    phase: variant.phase,
-    rows: variant.dims.rows,
+    phase: hir ? variant.phase : "run",
+    rows: hir ? variant.dims.rows : 0,
     schedule: stepsOf(variant).map(({ block = "", kernel }) => ({ block, kernel: names.get(kernel) as string })),
     lifetimes: variant.lifetimes,
   }));
-  const decode = variants.find(({ phase }) => phase === "decode")?.schedule ?? [];
+  const decode = (variants.find(({ phase }) => phase === "decode") ?? variants[0]).schedule;
   const pieces = program.slots.flatMap((slot) => slot.pieces).filter(({ leaf }) => leaf.kind === "param");
   const floats =
-    data.weight_transformation.mode === "preserve_checkpoint"
-      ? []
-      : model.graph.blocks
-          .flatMap(weightsOf)
-          .filter(
-            (weight) => weight.shape.length > 1 && !isPacked(transformedFormat(data.weight_transformation, weight)),
-          );
+    hir?.blocks
+      .flatMap(weightsOf)
+      .filter(
+        (weight) => weight.shape.length > 1 && !isPacked(transformedFormat(data.weight_transformation, weight)),
+      ) ?? pieces.filter(({ rows, format }) => rows > 1 && !isPacked(format)).map(({ leaf }) => leaf);
   const limit = Math.min(
     data.limits.device_memory_bytes ?? Number.POSITIVE_INFINITY,
     usableBytes(profile) ?? Number.POSITIVE_INFINITY,
@@ -113,9 +119,10 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
     plan: plan.toJSON(),
     model: {
       source: model.files.label,
-      layers: new Set(model.graph.blocks.flatMap(({ layer }) => layer ?? [])).size,
+      layers: new Set(hir?.blocks.flatMap(({ layer }) => layer ?? [])).size,
       parameters: pieces.reduce((sum, { rows, columns }) => sum + rows * columns, 0),
-      context_tokens: contextTokensOf(data, model.graph),
+      context_tokens: hir ? contextTokensOf(data, hir) : 0,
+      ...(hir ? {} : { dims: program.variants[0].dims }),
     },
     device: { ...spec, description: profile.description },
     fallbacks: choice.skipped.map((candidate) => ({ ...candidate.spec, reason: reasonOf(candidate) })),
@@ -140,7 +147,8 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
       tensors: new Set(group.map(({ leaf }) => leaf.name)).size,
       bytes: group.reduce((sum, piece) => sum + storedBytes(piece), 0),
     })),
-    untransformed: [...new Set(floats.map(({ name }) => name))],
+    untransformed:
+      data.weight_transformation.mode === "preserve_checkpoint" ? [] : [...new Set(floats.map(({ name }) => name))],
     fusions: {
       fused: groupBy(
         decode.filter(({ kernel }) => kernel.includes("+")),
@@ -149,7 +157,7 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
       rejected: program.rejectedFusions,
     },
     variants,
-    activations: activationNames(model.graph),
+    activations: hir ? activationNames(hir) : [],
     diagnostics: validated.diagnostics,
   };
 }
@@ -175,4 +183,8 @@ export function foldSchedule(schedule: Explanation["variants"][number]["schedule
     label: first === last ? first : `${first}-${last.split(".")[1]}`,
     steps,
   }));
+}
+
+export function variantLabel({ phase, rows }: Explanation["variants"][number]): string {
+  return rows === 0 ? phase : `${phase}: ${rows === 1 ? "1 row" : `up to ${rows} rows`}`;
 }

@@ -1,5 +1,5 @@
 import { formatBytes } from "../../host/text.js";
-import { type Explanation, foldSchedule, MEMORY_KINDS } from "./explanation.js";
+import { type Explanation, foldSchedule, MEMORY_KINDS, variantLabel } from "./explanation.js";
 import { summaryRows } from "./text.js";
 
 /** Markup that is already escaped. */
@@ -62,7 +62,8 @@ function budgetPicture({ memory }: Explanation): Markup {
 const BLOCK_COLOURS = ["attention", "mlp", "embedding", "head", "sampler"];
 
 /** Steps across, addresses up. Arena regions are stacked, each above the one before. */
-function lifetimePicture({ phase, rows, schedule, lifetimes }: Explanation["variants"][number]): Markup {
+function lifetimePicture(variant: Explanation["variants"][number]): Markup {
+  const { phase, schedule, lifetimes } = variant;
   const [left, top, height] = [70, 10, 200];
   const starts = new Map<string, number>();
   let size = 0;
@@ -90,7 +91,7 @@ function lifetimePicture({ phase, rows, schedule, lifetimes }: Explanation["vari
       <text x="${left - 6}" y="${at + 4}" text-anchor="end">${formatBytes(Math.round(share * size))}</text>`;
   });
   return html`
-    <h3>${phase}, ${rows === 1 ? "1 row" : `up to ${rows} rows`}</h3>
+    <h3>${variantLabel(variant)}</h3>
     <svg viewBox="0 0 ${WIDTH} ${top + height + 22}" role="img" aria-label="Buffer lifetimes in ${phase}">
       ${levels}${boxes}
       <text x="${left}" y="${top + height + 17}">step 0</text><text x="${WIDTH}" y="${top + height + 17}" text-anchor="end">step ${schedule.length - 1}</text>
@@ -120,7 +121,7 @@ export function explanationPage(explanation: Explanation, title: string): string
   ${untransformed.length > 0 && table([["stay float", lines(untransformed)]])}
   <h2>Schedule</h2><p>One dispatch a line. Ops joined by + are fused.</p>
   ${table(foldSchedule(variants[variants.length - 1].schedule).map(({ label, steps }) => [label, lines(steps)]))}
-  ${fusions.rejected.length > 0 && table([["fusions turned down", lines(fusions.rejected.map(({ block, op, reason }) => `${op} in ${block}: ${reason}`))]])}
+  ${fusions.rejected.length > 0 && table([["fusions turned down", lines(fusions.rejected.map(({ block, op, reason }) => `${op} in ${block ?? "the graph"}: ${reason}`))]])}
 </body>
 </html>
 `.text;

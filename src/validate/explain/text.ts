@@ -1,6 +1,6 @@
 import { deviceName } from "../../host/profile.js";
 import { formatBytes, printable } from "../../host/text.js";
-import { type Explanation, foldSchedule, MEMORY_KINDS } from "./explanation.js";
+import { type Explanation, foldSchedule, MEMORY_KINDS, variantLabel } from "./explanation.js";
 
 /** The facts that head both the text and the page. */
 export function summaryRows({
@@ -17,12 +17,19 @@ export function summaryRows({
       ? `${(model.parameters / 1e9).toFixed(2)} billion`
       : `${(model.parameters / 1e6).toFixed(2)} million`;
   return [
-    ["model", `${model.source}: ${model.layers} layers, ${size} parameters`],
+    ["model", `${model.source}: ${model.dims ? "a tensor graph" : `${model.layers} layers`}, ${size} parameters`],
     ["device", `${deviceName(device)}${device.description ? ` (${device.description})` : ""}`],
     ...fallbacks.map((skipped): [string, string] => ["skipped", `${deviceName(skipped)}: ${skipped.reason}`]),
     ...standby.map((later): [string, string] => ["if it fails", deviceName(later)]),
-    ["context", `${model.context_tokens} tokens`],
-    ["dispatches", `${dispatches_per_token} a token`],
+    model.dims
+      ? [
+          "dims",
+          Object.entries(model.dims)
+            .map((dim) => dim.join(" = "))
+            .join(", ") || "none",
+        ]
+      : ["context", `${model.context_tokens} tokens`],
+    ["dispatches", `${dispatches_per_token} a ${model.dims ? "run" : "token"}`],
     ["download", download_bytes === 0 ? "nothing" : formatBytes(download_bytes)],
     ["plan digest", digest.slice(0, 16)],
   ];
@@ -54,10 +61,10 @@ export function explanationText(explanation: Explanation): string {
     [
       "fusions",
       ...fusions.fused.map(({ kernel, dispatches }) => `  ${String(dispatches).padStart(4)} x ${kernel}`),
-      ...fusions.rejected.map(({ block, op, reason }) => `  turned down: ${op} in ${block}: ${reason}`),
+      ...fusions.rejected.map(({ block, op, reason }) => `  turned down: ${op} in ${block ?? "the graph"}: ${reason}`),
     ],
     [
-      `schedule (${variants.map(({ phase, rows }) => `${phase}: ${rows === 1 ? "1 row" : `up to ${rows} rows`}`).join("; ")})`,
+      `schedule (${variants.map(variantLabel).join("; ")})`,
       ...foldSchedule(variants[variants.length - 1].schedule).flatMap(({ label, steps }) =>
         steps.map((step, index) => `  ${(index === 0 ? label : "").padEnd(14)}${step}`),
       ),

@@ -5,11 +5,11 @@ export const [MAP_READ, COPY_SRC, COPY_DST, UNIFORM, STORAGE, QUERY_RESOLVE] = [
 export const COMPUTE_STAGE = 0x4;
 
 export const USAGES: Record<RegionKind, number> = {
-  weight: STORAGE | COPY_DST,
+  weight: STORAGE | COPY_DST | COPY_SRC,
   table: STORAGE | COPY_DST,
   input: STORAGE | COPY_DST,
   state: STORAGE | COPY_DST | COPY_SRC,
-  arena: STORAGE | COPY_SRC,
+  arena: STORAGE | COPY_DST | COPY_SRC,
   scratch: STORAGE,
   uniform: UNIFORM | COPY_DST,
   readback: MAP_READ | COPY_DST,

@@ -82,6 +82,9 @@ function runnableKeys(device) {
         fusion: rarely(constant(true), constant(false)),
         assert_fusion_clean: boolean(),
         arena_alignment: constantFrom(1, 16, 256, 256, 1024),
+        kernel_dispatch: rarely(constantFrom("prefer_native", "force_native"), constant("force_common")),
+        cache_capacity: integer(1, 3),
+        mode: constantFrom("eager", "lazy"),
       },
     ),
     inspect: list(

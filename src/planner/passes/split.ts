@@ -1,9 +1,9 @@
-import type { GraphBuilder, Tensor } from "../graph/builder.js";
-import { isConcrete } from "../graph/dim.js";
-import { type Matrix, matrixOf, storedBytes } from "../graph/format.js";
-import type { Node } from "../graph/node.js";
-import { ROUTE_FIELDS, type Routing } from "../graph/ops/experts.js";
-import { type Dataflow, routingOf } from "./dataflow.js";
+import type { GraphBuilder, Tensor } from "../../graph/builder.js";
+import { isConcrete } from "../../graph/dim.js";
+import { type Matrix, matrixOf, storedBytes } from "../../graph/format.js";
+import { isMutable, type Node } from "../../graph/node.js";
+import { ROUTE_FIELDS, type Routing } from "../../graph/ops/experts.js";
+import { type Dataflow, routingOf } from "../dataflow.js";
 import type { RewriteRule } from "./rewrite.js";
 
 interface Part {
@@ -97,7 +97,7 @@ export function splitLargeMatrices(flow: Dataflow, regionBytes: number): Rewrite
       format,
       shape: [rows, columns],
     } = node;
-    if (leaf.kind !== "param" && leaf.kind !== "table") return undefined;
+    if ((leaf.kind !== "param" && leaf.kind !== "table") || isMutable(leaf)) return undefined;
     const count = rowsPerPart(matrixOf(format, node.shape as number[]), expertRows.get(node) ?? 4, regionBytes);
     if (count === undefined) return undefined;
     const parts = Array.from({ length: Math.ceil((rows as number) / count) }, (_, index) => {

@@ -1,6 +1,7 @@
-import { GraphBuilder, type Tensor } from "../graph/builder.js";
-import type { GraphData, Node } from "../graph/node.js";
-import { opNamed } from "../graph/ops/index.js";
+import { GraphBuilder, type Tensor } from "../../graph/builder.js";
+import type { GraphData, Node, OpNode } from "../../graph/node.js";
+import { opNamed } from "../../graph/ops/index.js";
+import type { Op } from "../../graph/ops/op.js";
 
 /** Builds a node's replacement from its rewritten inputs, or returns nothing to keep the node. */
 export type RewriteRule = (graph: GraphBuilder, node: Node, inputs: readonly Tensor[]) => Tensor | undefined;
@@ -45,4 +46,13 @@ export function rewrite(
   for (const { name, node } of source.outputs)
     graph.output(name, finishOutput?.(graph, replaced[node], node) ?? replaced[node]);
   return graph.toJSON();
+}
+
+/** Replaces each op for which `expansionOf` has one, and then each such op of the result. */
+export function expandAll(source: GraphData, expansionOf: (node: OpNode) => Op<object>["expand"]): GraphData {
+  let graph = source;
+  const expansion = (node: Node) => (node.op === "leaf" ? undefined : expansionOf(node));
+  while (graph.nodes.some(expansion))
+    graph = rewrite(graph, (target, node, inputs) => expansion(node)?.(target, inputs, (node as OpNode).attrs));
+  return graph;
 }

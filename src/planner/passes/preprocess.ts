@@ -1,14 +1,14 @@
-import { isPacked } from "../graph/format.js";
-import type { GraphData } from "../graph/node.js";
-import type { AttrsOf } from "../graph/ops/index.js";
-import { PlanrunError } from "../host/errors.js";
-import { Dataflow, opOf } from "./dataflow.js";
+import { isPacked, type PackedFormat } from "../../graph/format.js";
+import { type GraphData, isMutable } from "../../graph/node.js";
+import type { AttrsOf } from "../../graph/ops/index.js";
+import { PlanrunError } from "../../host/errors.js";
+import { Dataflow, opOf, type Use } from "../dataflow.js";
+import type { Target } from "../target.js";
+import { inlineControlFlow } from "./control-flow.js";
+import { type Legality, legalize } from "./legalize.js";
 import { type RewriteRule, rewrite } from "./rewrite.js";
+import { simplify } from "./simplify.js";
 import { isOversized, splitLargeMatrices } from "./split.js";
-import type { Target } from "./target.js";
-
-const expandComposite: RewriteRule = (graph, node, inputs) =>
-  node.op === "leaf" ? undefined : opOf(node)?.expand?.(graph, inputs, node.attrs);
 
 /** A param that is only ever read transposed is stored so, and not transposed again on every run. */
 function transposeAtLoad(flow: Dataflow): RewriteRule {
@@ -18,6 +18,7 @@ function transposeAtLoad(flow: Dataflow): RewriteRule {
       node.op !== "transpose" ||
       source.op !== "leaf" ||
       source.leaf.kind !== "param" ||
+      source.leaf.mutable ||
       source.format !== source.dtype
     )
       return undefined;
@@ -25,6 +26,25 @@ function transposeAtLoad(flow: Dataflow): RewriteRule {
     const swaps = String((node.attrs as AttrsOf<"transpose">).order) === "1,0";
     return isSoleUse && swaps ? graph.leaf({ ...source.leaf, transposed: true }, node.shape, source.format) : undefined;
   };
+}
+
+/** The float matrices that are only ever multiplied by or looked up in, and whose width the group divides. */
+function packMatrices(flow: Dataflow, packing: PackedFormat): RewriteRule {
+  const isWeightUse = ({ node, input }: Use): boolean => flow.nodes[node].op === (input === 1 ? "linear" : "gather");
+  const matrices = new Set(
+    flow.nodes.filter(
+      ({ shape, dtype }, id) =>
+        dtype === "f32" &&
+        shape.length === 2 &&
+        Number(shape[1]) % packing.groupSize === 0 &&
+        flow.uses[id].every(isWeightUse) &&
+        !flow.outputs.has(id),
+    ),
+  );
+  return (graph, node) =>
+    node.op === "leaf" && node.leaf.kind === "param" && matrices.has(node)
+      ? graph.leaf(node.leaf, node.shape, packing)
+      : undefined;
 }
 
 const interleavePacked: RewriteRule = (graph, node) =>
@@ -37,6 +57,8 @@ function checkUpdates(flow: Dataflow): void {
   for (const [id, node] of flow.nodes.entries()) {
     if (!opOf(node)?.update && !opOf(node)?.recurrent) continue;
     const [target] = node.inputs;
+    // Its readers are checked once they are scheduled.
+    if (node.op === "assign" && flow.nodes[target].op === "leaf" && isMutable(flow.nodes[target].leaf)) continue;
     const direct = flow.producerOf(target) === target && flow.uses[target].length === 1 && !flow.outputs.has(target);
     if (flow.leafOf(target)?.leaf.kind === "state" && direct) continue;
     throw new PlanrunError("graph_invalid", `node ${id}, ${node.op}: it must update a state that nothing else reads`);
@@ -44,10 +66,18 @@ function checkUpdates(flow: Dataflow): void {
 }
 
 /** Leaves only live ops that have a body or a kernel, leaves that fit a region, and outputs that the arena holds. */
-export function preprocess(source: GraphData, { regionBytes, stagesInputs }: Target): GraphData {
-  let graph = source;
-  while (graph.nodes.some((node) => opOf(node)?.expand)) graph = rewrite(graph, expandComposite);
-  if (graph.nodes.some(({ op }) => op === "transpose")) graph = rewrite(graph, transposeAtLoad(new Dataflow(graph)));
+export function preprocess(
+  source: GraphData,
+  { regionBytes, stagesInputs }: Target,
+  legality: Legality,
+  packing?: PackedFormat,
+): GraphData {
+  let graph = simplify(legalize(inlineControlFlow(source), legality));
+  if (graph.nodes.some(({ op }) => op === "transpose")) {
+    graph = rewrite(graph);
+    graph = rewrite(graph, transposeAtLoad(new Dataflow(graph)));
+  }
+  if (packing) graph = rewrite(graph, packMatrices(new Dataflow(graph), packing));
   if (stagesInputs) graph = rewrite(graph, interleavePacked);
   if (graph.nodes.some((node) => isOversized(node, regionBytes)))
     graph = rewrite(graph, splitLargeMatrices(new Dataflow(graph), regionBytes));

@@ -1,0 +1,85 @@
+import type { Host } from "../host/host.js";
+import { deviceName } from "../host/profile.js";
+import type { Model } from "../models/model.js";
+import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
+import { contextTokensOf } from "../planner/plan-model.js";
+import { type Candidate, candidates } from "../validate/chain.js";
+import { localMachine } from "../validate/stages.js";
+import { isDeviceFault } from "./fallback.js";
+import { GREEDY } from "./generation/settings.js";
+import { compareTrials, syntheticPrompt, type Trial, timeTrial } from "./measure.js";
+import { type OpenOptions, Placement } from "./placement.js";
+import { loadSeat, type Seat } from "./seat.js";
+
+const TRIAL_TOKENS = 4;
+/** Measuring means loading, so a device that the cost model puts this far behind the best is not measured. */
+const HOPELESS = 30;
+/** Wide enough for the cpu backend's quantized activations, and far below what a wrong kernel gives. */
+const LOGIT_TOLERANCE = 0.2;
+
+async function trialOf(seat: Seat, prompt: readonly number[]): Promise<Trial> {
+  const { sequence } = seat;
+  try {
+    return await timeTrial(seat.spec, 3, async () => {
+      const logits: Float32Array[] = [];
+      sequence.truncateFor([], "none");
+      for (const token of prompt)
+        logits.push((await sequence.step("decode", [token], GREEDY, { logits: true }))?.logits as Float32Array);
+      return logits;
+    });
+  } finally {
+    await seat.dispose();
+  }
+}
+
+/** The chain, with the devices that were placed by estimate put in order of measured decode speed. */
+async function measured(
+  chain: readonly Candidate[],
+  trial: (candidate: Candidate) => Promise<Trial>,
+  { onNotice }: OpenOptions,
+): Promise<Candidate[]> {
+  const best = Math.min(...chain.map(({ estimate }) => estimate ?? Number.POSITIVE_INFINITY));
+  const contenders = chain.filter(({ estimate }) => estimate !== undefined && estimate <= HOPELESS * best);
+  if (contenders.length < 2) return [...chain];
+  const trials: Trial[] = [];
+  for (const candidate of contenders) {
+    try {
+      trials.push(await trial(candidate));
+    } catch (error) {
+      if (!isDeviceFault(error)) throw error;
+    }
+  }
+  const results = compareTrials(trials, LOGIT_TOLERANCE);
+  const times = results.map(
+    ({ device, seconds, agrees }) =>
+      `${deviceName(device)} ${(1000 * seconds).toFixed(1)} ms${agrees ? "" : " (its logits differ)"}`,
+  );
+  onNotice?.(`measured ${times.join(", ")}`);
+  const winners = results
+    .filter(({ agrees }) => agrees)
+    .map(({ device }) => contenders.find(({ spec }) => spec === device) as Candidate);
+  const order = [...winners, ...contenders.filter((candidate) => !winners.includes(candidate))];
+  return chain.map((candidate) => (contenders.includes(candidate) ? (order.shift() as Candidate) : candidate));
+}
+
+/** Loads a language model on the first device of its plan's chain that works. */
+export async function placeModel(
+  host: Host,
+  plan: ExecutionPlan,
+  model: Model,
+  options: OpenOptions,
+): Promise<Placement<Seat>> {
+  const { data } = internalsOf(plan);
+  const { graph } = model;
+  const load = (candidate: Candidate, given: OpenOptions): Promise<Seat> =>
+    loadSeat(host, data, model, candidate, given);
+  const chain = candidates(data, await localMachine(host, plan, options), graph);
+  if (data.device_policy?.strategy !== "benchmark" || graph.scoring) return Placement.open(plan, chain, load, options);
+  const prompt = syntheticPrompt(Math.min(TRIAL_TOKENS, contextTokensOf(data, graph)), graph.vocabularySize);
+  const ordered = await measured(
+    [...chain],
+    async (candidate) => trialOf(await load(candidate, options), prompt),
+    options,
+  );
+  return Placement.open(plan, ordered, load, options);
+}

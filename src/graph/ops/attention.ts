@@ -1,0 +1,117 @@
+import type { GraphBuilder, Tensor } from "../builder.js";
+import { type Dim, multiplyDims, sameShape } from "../dim.js";
+import { dotRows } from "./dot.js";
+import { demand, demandDtypes, demandPlaces, type Op } from "./op.js";
+import { byteEntryOf } from "./sequence.js";
+
+/** The score of a key that is not seen. It is finite, as WGSL needs, and stays so when the best is taken from it. */
+export const MASKED = -1e30;
+
+/** The softmax of the scores of the keys whose age, which is how far they lie before the query, is from 0 to below `reach`. */
+function weigh(graph: GraphBuilder, scores: Tensor, ages: Tensor, reach: Tensor | number | undefined): Tensor {
+  const past = graph.where(graph.less(ages, 0), MASKED, scores);
+  return graph.apply("softmax", [reach === undefined ? past : graph.where(graph.less(ages, reach), past, MASKED)]);
+}
+
+export interface AttentionAttrs {
+  readonly scale: number;
+  /** A row sees this many positions, its own included. Absent: all up to its own. */
+  readonly window?: number;
+}
+
+/**
+ * Causal attention of queries [rows, heads, size] over cached keys and values, which are floats or what `pack_bytes`
+ * makes. Then come slots and positions.
+ */
+const attention: Op<AttentionAttrs> = {
+  kernel: "attention",
+  infer(inputs) {
+    const [queries, keys, values, slots, positions] = inputs;
+    const isBytes = keys.dtype === "i32";
+    demandDtypes(inputs, "f32", isBytes ? "i32" : "f32", keys.dtype, "i32", "i32");
+    const [rows, heads, size] = queries.shape;
+    demand(
+      queries.shape.length === 3 && keys.shape.length === 4 && sameShape(keys.shape, values.shape),
+      "it takes queries and two like caches",
+    );
+    demand(
+      Number(heads) % Number(keys.shape[2]) === 0 &&
+        (isBytes ? byteEntryOf(Number(size)).words === keys.shape[3] : Number(size) <= Number(keys.shape[3])),
+      "the caches' heads do not match the queries'",
+    );
+    demandPlaces(rows, slots, positions);
+    return queries;
+  },
+  common(graph, [queries, keys, values, slots, positions], { scale, window }) {
+    const [rows, heads, size] = queries.shape as [Dim, number, number];
+    const [, capacity, kvHeads] = keys.shape as number[];
+    const grouped = (x: Tensor): Tensor =>
+      graph.reshape(graph.stored(x), [rows, kvHeads, heads / kvHeads, 1, ...x.shape.slice(-1)]);
+    const cached = (cache: Tensor, order: number[]): Tensor => {
+      const floats =
+        cache.dtype === "i32" ? graph.apply("unpack_bytes", [cache], { size }) : graph.slice(cache, 3, 0, size);
+      return graph.unsqueeze(graph.transpose(graph.apply("gather", [floats, slots]), order), 2);
+    };
+    const position = graph.reshape(positions, [rows, 1, 1, 1]);
+    // The cache is a ring, so an entry's age is its distance modulo the capacity.
+    const distance = graph.sub(graph.add(position, capacity), graph.apply("arange", [], { length: capacity }));
+    const ages = graph.sub(distance, graph.mul(graph.div(distance, capacity), capacity));
+    const reach = graph.apply("minimum", graph.operands(graph.add(position, 1), window ?? capacity));
+    const scores = graph.mul(dotRows(graph, grouped(queries), cached(keys, [0, 2, 1, 3])), scale);
+    const mixed = dotRows(graph, grouped(weigh(graph, scores, ages, reach)), cached(values, [0, 2, 3, 1]));
+    return graph.reshape(mixed, queries.shape);
+  },
+};
+
+export interface DotAttentionAttrs {
+  /** Default: 1 / sqrt(size). */
+  readonly scale?: number;
+  /** A query sees no later key. The last query is at the last key. */
+  readonly causal?: boolean;
+  /** With `causal`: a query sees this many keys, its own included. */
+  readonly window?: number;
+}
+
+/** Attention with no cache, of queries [..., heads, m, size] over keys and values [..., KV heads, n, size or another]. */
+const dot_attention: Op<DotAttentionAttrs> = {
+  infer(inputs, { scale, causal, window }) {
+    demandDtypes(inputs, "f32", "f32", "f32");
+    const [queries, keys, values] = inputs.map(({ shape }) => shape);
+    demand(queries.length >= 2 && keys.length === queries.length, "it takes queries and keys with the same axes");
+    demand(sameShape(keys.slice(0, -1), values.slice(0, -1)), "each key needs a value");
+    demand(
+      sameShape(queries.slice(0, -3), keys.slice(0, -3)) && queries.at(-1) === keys.at(-1),
+      "the keys do not match the queries",
+    );
+    demand(
+      queries.at(-3) === keys.at(-3) || Number(queries.at(-3)) % Number(keys.at(-3)) === 0,
+      "the KV heads must divide the heads",
+    );
+    demand(scale !== undefined || typeof keys.at(-1) === "number", "a symbolic size needs a scale");
+    demand(
+      window === undefined || (causal && Number.isInteger(window) && window > 0),
+      "a window must be causal, and above 0",
+    );
+    return { dtype: "f32", shape: queries.with(-1, values[values.length - 1]) };
+  },
+  expand(graph, [queries, keys, values], { scale, causal, window }) {
+    const [[count, size], [keyCount]] = [queries.shape.slice(-2), keys.shape.slice(-2)];
+    const lead = keys.shape.slice(0, -2);
+    // The heads that share a key are taken as further rows, so no key is copied.
+    const group =
+      queries.shape.at(-3) === keys.shape.at(-3) ? 1 : Number(queries.shape.at(-3)) / Number(keys.shape.at(-3));
+    const stacked = (x: Tensor): Tensor =>
+      graph.reshape(x, [...lead, multiplyDims(count, group), ...x.shape.slice(-1)]);
+    const products = graph.apply("matmul", [stacked(queries), graph.transpose(keys)]);
+    const scores = graph.reshape(graph.mul(products, scale ?? Number(size) ** -0.5), [...lead, group, count, keyCount]);
+    const fromEnd = (length: Dim): Tensor =>
+      graph.sub(graph.apply("size", [], { dim: length, dtype: "i32" }), graph.apply("arange", [], { length }));
+    const weights = causal
+      ? weigh(graph, scores, graph.sub(fromEnd(keyCount), graph.unsqueeze(fromEnd(count), 1)), window)
+      : graph.apply("softmax", [scores]);
+    const mixed = graph.apply("matmul", [stacked(weights), values]);
+    return graph.reshape(mixed, queries.shape.with(-1, values.shape[values.shape.length - 1]));
+  },
+};
+
+export const attentionOps = { attention, dot_attention };

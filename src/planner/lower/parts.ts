@@ -1,0 +1,40 @@
+import type { Norm, Projection, Weight } from "../../graph/blocks.js";
+import { GraphBuilder, type Tensor } from "../../graph/builder.js";
+import { elementCount } from "../../graph/dim.js";
+import type { Format } from "../../graph/format.js";
+
+/** A model's graph under construction, and the parts that its blocks are built of. */
+export class ModelGraph {
+  readonly graph = new GraphBuilder();
+  readonly #formatOf: (weight: Weight) => Format;
+  readonly #shared = new Map<string, Tensor>();
+
+  constructor(formatOf: (weight: Weight) => Format) {
+    this.#formatOf = formatOf;
+  }
+
+  norm(norm: Norm | undefined, x: Tensor): Tensor {
+    if (!norm) return x;
+    const { kind, epsilon, weight, bias, zeroCentred } = norm;
+    const gain = zeroCentred ? this.graph.add(this.weight(weight), 1) : this.weight(weight);
+    return this.graph.apply(kind, [x, gain, ...(bias ? [this.weight(bias)] : [])], { epsilon });
+  }
+
+  project({ weight, bias }: Projection, x: Tensor): Tensor {
+    const product = this.graph.apply("linear", [x, this.weight(weight)]);
+    return bias ? this.graph.add(product, this.weight(bias)) : product;
+  }
+
+  /** A stack of experts becomes one matrix. */
+  weight(weight: Weight): Tensor {
+    const { name, shape } = weight;
+    const flat = shape.length > 2 ? [elementCount(shape.slice(0, -1)), ...shape.slice(-1)] : shape;
+    return this.once(`param ${name}`, () => this.graph.param(name, flat, this.#formatOf(weight)));
+  }
+
+  once(key: string, create: () => Tensor): Tensor {
+    const tensor = this.#shared.get(key) ?? create();
+    this.#shared.set(key, tensor);
+    return tensor;
+  }
+}

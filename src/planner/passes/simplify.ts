@@ -1,0 +1,136 @@
+import type { GraphBuilder, Tensor } from "../../graph/builder.js";
+import { elementCount, isConcrete, type Shape, symbolsOf } from "../../graph/dim.js";
+import { Indexing } from "../../graph/indexing.js";
+import type { GraphData, Node, OpNode } from "../../graph/node.js";
+import { opNamed } from "../../graph/ops/index.js";
+import { ScalarBuilder } from "../../graph/scalar.js";
+import { Interpreter } from "../../kernels/reference/scalar.js";
+import { copyNode, rewrite } from "./rewrite.js";
+
+/** A folded value goes into the Program, as JSON. */
+const MOST_FOLDED = 4096;
+
+type Values = readonly number[];
+
+/** Runs an op's own body, so folding cannot disagree with it. */
+function evaluate(
+  { op, attrs, shape: written }: OpNode,
+  inputs: readonly Tensor[],
+  data: readonly Values[],
+): Values | undefined {
+  const shape = written as number[];
+  const inputShapes = inputs.map((input) => input.shape as number[]);
+  const [count, width] = [elementCount(shape), inputShapes[0]?.at(-1) ?? 1];
+  if (op === "linear") {
+    const [[x, weight], [rows]] = [data, inputShapes[1]];
+    const dot = (row: number, column: number): number =>
+      x.slice(row * width, (row + 1) * width).reduce((sum, value, at) => sum + value * weight[column * width + at], 0);
+    return Array.from({ length: count }, (_, at) => Math.fround(dot(Math.floor(at / rows), at % rows)));
+  }
+  const { body } = opNamed(op);
+  if (!body) return undefined;
+  const scalars = new ScalarBuilder();
+  const indexing = new Indexing(scalars);
+  const at = indexing.variable("row", count);
+  const value = body(
+    {
+      scalars,
+      indexing,
+      at,
+      shape,
+      inputShapes,
+      read: (operand, flat) => scalars.emit({ op: "load", operand }, inputs[operand].dtype, [flat]),
+      reduce: (kind, of) =>
+        scalars.emit({ op: "reduce", kind }, "f32", [
+          of(indexing.flatten([at, indexing.variable("column", width)], [0, width])),
+        ]),
+    },
+    attrs,
+  );
+  const { code, idOf } = scalars.finish([value]);
+  const item = new Interpreter(
+    code,
+    data.map((values) => (index) => values[index] ?? 0),
+  );
+  const [reduceRow, compute] = [item.reducer(width), item.evaluator([idOf(value)])];
+  return Array.from({ length: count }, (_, row) => {
+    item.row = row;
+    reduceRow();
+    compute();
+    return item.values[idOf(value)];
+  });
+}
+
+function isFoldable({ op, attrs, shape }: OpNode): boolean {
+  const dims = (opNamed(op).dimAttrs ?? []).flatMap((key) => (attrs as Record<string, Shape>)[key] ?? []);
+  return (
+    isConcrete(shape) &&
+    elementCount(shape) > 0 &&
+    elementCount(shape) <= MOST_FOLDED &&
+    dims.flatMap(symbolsOf).length === 0
+  );
+}
+
+/** Constant folding and common subexpressions, in one walk, since each makes work for the other. */
+class Simplifier {
+  readonly #known = new Map<Tensor, Values>();
+  /** The known values that are read from memory. The others are a few instructions, which is cheaper. */
+  readonly #tables = new Set<Tensor>();
+  readonly #leaves = new Set<Tensor>();
+  readonly #earlier = new Map<string, Tensor>();
+
+  simplify(graph: GraphBuilder, node: Node, inputs: readonly Tensor[]): Tensor | undefined {
+    if (node.op === "leaf") {
+      const tensor = copyNode(graph, node, inputs);
+      this.#leaves.add(tensor);
+      return node.leaf.kind === "table" && node.leaf.recipe.kind === "values"
+        ? this.#table(tensor, node.leaf.recipe.values)
+        : tensor;
+    }
+    const { update, recurrent } = opNamed(node.op);
+    // A lookup costs each reader a load either way, and would cost a dispatch if they shared it.
+    if (update || recurrent || (node.op === "gather" && this.#leaves.has(inputs[0]))) return undefined;
+    const key = JSON.stringify([node.op, node.attrs, inputs.map(({ id }) => id), node.block]);
+    const tensor = this.#earlier.get(key) ?? this.#fold(graph, node, inputs);
+    this.#earlier.set(key, tensor);
+    return tensor;
+  }
+
+  #fold(graph: GraphBuilder, node: OpNode, inputs: readonly Tensor[]): Tensor {
+    if (node.op === "constant") {
+      const tensor = copyNode(graph, node, inputs);
+      const { value } = node.attrs as { value: number };
+      this.#known.set(tensor, [node.dtype === "f32" ? Math.fround(value) : value]);
+      return tensor;
+    }
+    const condition = node.op === "where" ? this.#known.get(inputs[0]) : undefined;
+    if (condition?.length === 1) return graph.broadcast(inputs[condition[0] ? 1 : 2], node.shape);
+
+    const data = inputs.map((input) => this.#known.get(input));
+    const computed =
+      data.every((values) => values !== undefined) && isFoldable(node) ? evaluate(node, inputs, data) : undefined;
+    // JSON has no infinity, so such a value is left for the device to make.
+    if (!computed?.every(Number.isFinite)) return copyNode(graph, node, inputs);
+    const isTable =
+      computed.length > 1 &&
+      (node.op === "reduce" || node.op === "linear" || inputs.some((input) => this.#tables.has(input)));
+    const tensor =
+      isTable || computed.length === 1
+        ? graph.constant(computed, node.shape as number[], node.dtype)
+        : copyNode(graph, node, inputs);
+    this.#known.set(tensor, computed);
+    return isTable ? this.#table(tensor, computed) : tensor;
+  }
+
+  #table(tensor: Tensor, values: Values): Tensor {
+    this.#known.set(tensor, tensor.dtype === "f32" ? values.map(Math.fround) : values);
+    this.#tables.add(tensor);
+    return tensor;
+  }
+}
+
+/** What it replaces is left dead, for the next pass to drop. */
+export function simplify(source: GraphData): GraphData {
+  const simplifier = new Simplifier();
+  return rewrite(source, (graph, node, inputs) => simplifier.simplify(graph, node, inputs));
+}

@@ -1,0 +1,26 @@
+import type { Weight } from "../graph/blocks.js";
+import { affineFormat, type Format, isPacked, MX_FP4, type PackedFormat } from "../graph/format.js";
+import type { PlanData } from "../plan/schema.js";
+
+export type Transformation = PlanData["weight_transformation"];
+
+/** Projections, experts, the embedding and the head. The other matrices are routers, position tables and taps. */
+function isTransformable({ axes }: Weight): boolean {
+  return (
+    axes.length === 3 || (axes.length === 2 && axes[0] !== "positions" && axes[0] !== "experts" && axes[1] !== "taps")
+  );
+}
+
+export function packingOf(transformation: Transformation | undefined): PackedFormat | undefined {
+  if (transformation?.mode === "affine") return affineFormat(transformation.bits, transformation.group_size);
+  return transformation?.mode === "mx_fp4" ? MX_FP4 : undefined;
+}
+
+/** A float matrix is transformed if the group divides its width. */
+export function transformedFormat(transformation: Transformation | undefined, weight: Weight): Format {
+  const { shape, format } = weight;
+  const packing = packingOf(transformation);
+  const applies =
+    packing && isTransformable(weight) && !isPacked(format) && shape[shape.length - 1] % packing.groupSize === 0;
+  return applies ? packing : format;
+}
