@@ -19,10 +19,7 @@ const refusal = (keys, options) =>
 describe("the device stage", () => {
   it.each([
     [{ topology: { data: 2 } }, "/topology/data"],
-    [{ residency: { mode: "layerwise_host", device_layer_window: 1 } }, "/residency/mode"],
     [{ drafting: { mode: "prompt_lookup", max_draft_tokens: 2 } }, "/drafting/mode"],
-    [{ expert_cache: {} }, "/expert_cache"],
-    [{ prepared_checkpoint_cache: { directory: "d", max_bytes: 1 } }, "/prepared_checkpoint_cache"],
     [{ rank_devices: [GPU] }, "/rank_devices"],
     [{ limits: { batch: 2 } }, "/limits/batch"],
   ])("refuses %j by name", async (keys, path) => {

@@ -86,6 +86,10 @@ export class Device {
     );
   }
 
+  get isHostMemory(): boolean {
+    return this.#backend.view !== undefined;
+  }
+
   async allocate(region: Region, beside?: unknown): Promise<unknown> {
     const buffer = await this.#backend.createBuffer(region, beside);
     this.#buffers.set(buffer, region);

@@ -1,29 +1,13 @@
-import { elementCount } from "../graph/dim.js";
-import { bytesOf, type TensorArray, type TensorValue } from "../graph/param.js";
-import { PlanrunError } from "../host/errors.js";
-import { type Kernel, MAX_RUNTIME_DIMS, rowCount } from "../kernels/kernel.js";
-import { type ManifestEntry, type Program, type Range, type Step, stepsOf, type Variant } from "../planner/program.js";
-import { DIMS_REGION } from "../planner/specialize.js";
-import type { BufferRange, Read, SubmitOptions } from "./backends/backend.js";
+import { type Kernel, rowCount } from "../kernels/kernel.js";
+import { type Program, type Range, type Segment, type Step, stepsOf, type Variant } from "../planner/program.js";
+import type { Read, SubmitOptions } from "./backends/backend.js";
 import type { Device } from "./device.js";
+import { DIMS_RANGE, Pass, type Results, type RunRequest } from "./pass.js";
 import { RegionSet } from "./region-set.js";
-import type { WeightStore } from "./weight-store.js";
-
-/** Is told how long each step took. */
-export type KernelListener = (kernel: Kernel, milliseconds: number, rows: number) => void;
-
-export interface RunRequest {
-  readonly inputs: Readonly<Record<string, TensorArray>>;
-  /** The values of the variant's run-time dims. */
-  readonly dims?: Readonly<Record<string, number>>;
-  /** The outputs to bring back. Default: all. */
-  readonly outputs?: readonly string[];
-  readonly onKernel?: KernelListener;
-  /** Which of the variant's `lanes` takes the one output. Runs in different lanes may overlap. */
-  readonly lane?: number;
-  /** An input that is taken, on the device, from the start of an output of the run before. */
-  readonly feed?: { readonly output: string; readonly input: string };
-}
+import type { ExpertCache } from "./weights/expert-cache.js";
+import type { LayerStream } from "./weights/layer-stream.js";
+import type { WeightStore } from "./weights/store.js";
+import type { Tiers } from "./weights/tiers.js";
 
 /** The bytes of each state region. */
 export type StateSnapshot = ReadonlyMap<string, Uint8Array>;
@@ -33,11 +17,23 @@ interface BoundStep {
   readonly handle: unknown;
 }
 
-const DIMS_RANGE: Range = { region: DIMS_REGION.id, offset: 0, bytes: DIMS_REGION.bytes };
-
-function shapeAt({ shape, rows }: ManifestEntry, dims: Int32Array): readonly number[] {
-  return rows ? shape.with(0, rowCount(rows, dims)) : shape;
+interface Stage {
+  readonly unit?: number;
+  readonly live: readonly Range[];
+  readonly segments: Segment[];
 }
+
+function stagesOf({ segments }: Variant): Stage[] {
+  const stages: Stage[] = [];
+  for (const segment of segments) {
+    const start = segment.before.find((step) => step.kind === "stage");
+    if (start || stages.length === 0) stages.push({ live: [], ...start, segments: [] });
+    stages[stages.length - 1].segments.push(segment);
+  }
+  return stages;
+}
+
+const boundStepsOf = ({ segments }: Variant): Step[] => segments.flatMap(({ steps, banks }) => banks?.flat() ?? steps);
 
 export interface ExecutorOptions {
   /** Regions that another owns, and that are large enough. Executors that never run at once can share them. */
@@ -51,6 +47,8 @@ export interface ExecutorOptions {
 /** Obeys a Program. Its buffers are allocated when it is made, and unless it is told otherwise, its kernels compiled and bound. */
 export class Executor {
   readonly program: Program;
+  /** Set once the weights are loaded, for a Program that moves them. */
+  tiers: Tiers = {};
   readonly #device: Device;
   readonly #store: WeightStore;
   readonly #regions: RegionSet;
@@ -90,40 +88,35 @@ export class Executor {
   }
 
   /** One pass of a variant. Runs of one executor must not overlap, except in lanes. */
-  async run(variant: Variant, request: RunRequest): Promise<Record<string, TensorValue>> {
-    const dims = new Int32Array(MAX_RUNTIME_DIMS);
-    for (const [index, name] of variant.runtimeDims.entries()) {
-      const value = request.dims?.[name] as number;
-      if (!(Number.isInteger(value) && value >= 0 && value <= variant.dims[name])) {
-        throw new PlanrunError(
-          "input_invalid",
-          `the dim "${name}" must be from 0 to ${variant.dims[name]}, but is ${value}`,
-        );
-      }
-      dims[index] = value;
-    }
+  async run(variant: Variant, request: RunRequest): Promise<Results> {
+    return (await this.runTogether(variant, [request]))[0];
+  }
+
+  /** As many passes as the variant can carry, which take each stage together. `checkpoint` may throw between stages. */
+  async runTogether(variant: Variant, requests: readonly RunRequest[], checkpoint?: () => void): Promise<Results[]> {
+    const passes = requests.map(
+      (request, index) =>
+        new Pass(variant, request, this.#regions, requests.length > 1 ? variant.carry?.[index] : undefined),
+    );
     await this.#prepare(variant);
-    const results: [string, TensorValue][] = [];
-    for (const { before, steps, after } of variant.segments) {
-      if (before.some(({ kind }) => kind === "write_inputs")) this.#writeInputs(variant, request, dims);
-      const reads = after.some(({ kind }) => kind === "read_outputs")
-        ? this.#planReads(variant, request, dims, results)
-        : [];
-      const active = steps
-        .map((step) => this.#bound.get(step) as BoundStep)
-        .filter(({ kernel }) => rowCount(kernel.rows, dims) > 0);
-      const times = request.onKernel && new Float64Array(active.length);
-      await this.#device.submit(
-        active.map(({ handle }) => handle),
-        dims,
-        reads,
-        { times, copy: this.#planCopy(variant, request) },
-      );
-      times?.forEach(
-        (time, step) => void request.onKernel?.(active[step].kernel, time, rowCount(active[step].kernel.rows, dims)),
-      );
+    const stages = stagesOf(variant);
+    for (const [index, { unit, live, segments }] of stages.entries()) {
+      const work = async (): Promise<void> => {
+        for (const pass of passes) {
+          checkpoint?.();
+          if (index === 0 || passes.length > 1) pass.writeInputs();
+          for (const segment of segments) {
+            const before = segment === segments[0] ? pass.restoring(live) : [];
+            await this.#runSegment(segment, pass, {
+              before,
+              after: segment === segments.at(-1) ? pass.saving(stages[index + 1]?.live ?? []) : [],
+            });
+          }
+        }
+      };
+      await (unit === undefined ? work() : (this.tiers.layers as LayerStream).withUnit(unit, work));
     }
-    return Object.fromEntries(results);
+    return passes.map(({ results }) => results);
   }
 
   /** Copies the state to the host, through the Program's own readback region. */
@@ -161,7 +154,7 @@ export class Executor {
     const codes = await Promise.all(kernels.map((kernel) => this.#device.compile(kernel)));
     const places = new Map(kernels.map(({ key }, index) => [key, index]));
     const dims = this.#regions.resolve(DIMS_RANGE).buffer;
-    for (const step of stepsOf(variant)) {
+    for (const step of boundStepsOf(variant)) {
       const index = places.get(step.kernel) as number;
       const buffers = step.buffers.map((buffer) =>
         "slot" in buffer ? this.#store.slot(buffer.slot) : this.#regions.resolve(buffer),
@@ -172,46 +165,47 @@ export class Executor {
 
   #release(variant: Variant): void {
     for (const kernel of this.#compiled.get(variant)?.kernels ?? []) this.#device.releaseKernel(kernel);
-    for (const step of stepsOf(variant)) this.#bound.delete(step);
+    for (const step of boundStepsOf(variant)) this.#bound.delete(step);
     this.#compiled.delete(variant);
   }
 
-  #writeInputs({ manifest }: Variant, { inputs }: RunRequest, dims: Int32Array): void {
-    this.#regions.write(DIMS_RANGE, bytesOf(dims));
-    for (const entry of manifest.inputs) {
-      const data = inputs[entry.name];
-      const count = elementCount(shapeAt(entry, dims));
-      if (!(data instanceof (entry.dtype === "f32" ? Float32Array : Int32Array)) || data.length !== count) {
-        throw new PlanrunError(
-          "input_invalid",
-          `the input "${entry.name}" must be ${entry.dtype === "f32" ? "a Float32Array" : "an Int32Array"} of ${count} values`,
-        );
-      }
-      this.#regions.write(entry, bytesOf(data));
-    }
-  }
-
-  #planCopy({ manifest }: Variant, { feed }: RunRequest): SubmitOptions<unknown>["copy"] {
-    const named = (entries: readonly ManifestEntry[], name: string): BufferRange<unknown> =>
-      this.#regions.resolve(entries.find((entry) => entry.name === name) as Range);
-    return feed && { source: named(manifest.outputs, feed.output), target: named(manifest.inputs, feed.input) };
-  }
-
-  #planReads(
-    { manifest, lanes }: Variant,
-    { outputs, lane }: RunRequest,
-    dims: Int32Array,
-    results: [string, TensorValue][],
-  ): Read<unknown>[] {
-    return manifest.outputs.flatMap((entry) => {
-      if (outputs && !outputs.includes(entry.name)) return [];
-      const shape = shapeAt(entry, dims);
-      const data = new (entry.dtype === "f32" ? Float32Array : Int32Array)(elementCount(shape));
-      results.push([entry.name, { shape, data }]);
-      if (data.length === 0) return [];
-      const readback = lane === undefined ? entry.readback : lanes?.[lane];
-      const staging = readback && this.#regions.resolve(readback);
-      return [{ source: this.#regions.resolve({ ...entry, bytes: data.byteLength }), staging, target: bytesOf(data) }];
+  async #runSegment(
+    { before, steps, after, banks }: Segment,
+    pass: Pass,
+    copies: SubmitOptions<unknown>,
+  ): Promise<void> {
+    const fetch = before.find((step) => step.kind === "fetch_experts");
+    if (!fetch || !banks)
+      return this.#submit(
+        steps,
+        pass,
+        after.flatMap((step) => pass.readsFor(step)),
+        copies,
+      );
+    await (this.tiers.experts as ExpertCache).run(fetch.layer, pass.routes, pass.variant.phase, (bank, routes) => {
+      pass.writeRoutes(routes);
+      return this.#submit(banks[bank], pass, [], {});
     });
+  }
+
+  async #submit(
+    steps: readonly Step[],
+    { dims, request }: Pass,
+    reads: readonly Read<unknown>[],
+    copies: SubmitOptions<unknown>,
+  ): Promise<void> {
+    const active = steps
+      .map((step) => this.#bound.get(step) as BoundStep)
+      .filter(({ kernel }) => rowCount(kernel.rows, dims) > 0);
+    const times = request.onKernel && new Float64Array(active.length);
+    await this.#device.submit(
+      active.map(({ handle }) => handle),
+      dims,
+      reads,
+      { ...copies, times },
+    );
+    times?.forEach(
+      (time, step) => void request.onKernel?.(active[step].kernel, time, rowCount(active[step].kernel.rows, dims)),
+    );
   }
 }

@@ -9,7 +9,7 @@ import type { Device } from "./device.js";
 import { Executor } from "./executor.js";
 import { isDeviceFault } from "./fallback.js";
 import { relativeError } from "./measure.js";
-import { WeightStore } from "./weight-store.js";
+import { WeightStore } from "./weights/store.js";
 
 /** Deep enough for every thread of the widest team, and of sizes that fill no tile. */
 const [ROWS, WIDTH, DEPTH] = [3, 21, 8192];

@@ -72,7 +72,7 @@ export async function placeModel(
   const { data } = internalsOf(plan);
   const { graph } = model;
   const load = (candidate: Candidate, given: OpenOptions): Promise<Seat> =>
-    loadSeat(host, data, model, candidate, given);
+    loadSeat(host, plan, model, candidate, given);
   const chain = candidates(data, await localMachine(host, plan, options), graph);
   if (data.device_policy?.strategy !== "benchmark" || graph.scoring) return Placement.open(plan, chain, load, options);
   const prompt = syntheticPrompt(Math.min(TRIAL_TOKENS, contextTokensOf(data, graph)), graph.vocabularySize);

@@ -2,6 +2,7 @@ import { invariant } from "../host/errors.js";
 import type { Range, Region } from "../planner/program.js";
 import type { BufferRange } from "./backends/backend.js";
 import type { Device } from "./device.js";
+import type { Sink } from "./weights/convert.js";
 
 /** The device buffers of some regions, with one owner. */
 export class RegionSet {
@@ -38,6 +39,16 @@ export class RegionSet {
 
   write(range: Range, bytes: Uint8Array): void {
     this.#device.write(this.resolve(range).buffer, range.offset, bytes);
+  }
+
+  sink(range: Range): Sink {
+    const [device, { buffer, offset: start }] = [this.#device, this.resolve(range)];
+    return {
+      write: (offset, bytes) => device.write(buffer, start + offset, bytes),
+      view: device.isHostMemory
+        ? (offset, bytes) => device.writable({ buffer, offset: start + offset, bytes })
+        : undefined,
+    };
   }
 
   /** Copies a range to the host, a piece at a time through `staging` if the device needs that. */

@@ -15,6 +15,8 @@ export type Leaf =
       readonly name: string;
       readonly transposed?: boolean;
       readonly firstRow?: number;
+      /** The param is a stack of experts, and the leaf stands for any one of them. */
+      readonly cached?: boolean;
       /** Several Programs bind it and one may write it, so it is stored whole, as given, in a slot of its own. */
       readonly mutable?: boolean;
     }

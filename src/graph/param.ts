@@ -5,6 +5,8 @@ import { dtypeOf, type Format, type Matrix, matrixOf, storedBytes } from "./form
 export interface LazyParam {
   readonly format: Format;
   readonly shape: readonly number[];
+  /** Reading it is only a copy from its file. */
+  readonly isPlain?: boolean;
   /** Fills `target` with these rows of the last axis, laid out as a matrix of `rowCount` rows. */
   read(firstRow: number, rowCount: number, target: Uint8Array): Promise<void>;
 }

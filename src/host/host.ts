@@ -93,12 +93,20 @@ export interface Disk {
   read(path: string, maxBytes: number): Uint8Array;
 }
 
+export interface OpenFile {
+  write(offset: number, bytes: Uint8Array): Promise<void>;
+  read(offset: number, target: Uint8Array): Promise<void>;
+}
+
 /** Files that only save work. Any call may throw, as when the disk is full, and a caller carries on without it. */
 export interface CacheDisk {
   /** planrun's own cache folder. */
   folder(): string;
   /** A reader sees all of the text or none. */
   write(path: string, text: string): void;
+  /** Makes a file of this size, which appears under its name only once `fill` is done and all of it is on the disk. */
+  create(path: string, bytes: number, fill: (file: OpenFile) => Promise<void>): Promise<void>;
+  open(path: string): Promise<ByteSource | undefined>;
   /** Marks a file as used now. */
   touch(path: string): void;
   list(folder: string): { readonly name: string; readonly bytes: number; readonly modified: number }[];
@@ -117,6 +125,8 @@ export interface CpuHost {
   enableRelaxedSimd(): void;
   /** A hint about part of a WebAssembly memory that is about to be filled, and then read many times. */
   preferHugePages?(bytes: Uint8Array): void;
+  /** Copies on another thread, if the host has one to spare. */
+  copy(target: Uint8Array, source: Uint8Array): Promise<void>;
   /** Starts a thread that hands its messages to `cpuWorker()`. It must not keep the process alive. */
   startWorker(onEnd: (reason: string) => void): WorkerHandle;
 }

@@ -166,3 +166,8 @@ export function limitOf(device: DeviceProfile, name: keyof typeof DEFAULT_LIMITS
 export function usableBytes({ memory_bytes, reserved_bytes = 0 }: DeviceProfile): number | undefined {
   return memory_bytes === undefined ? undefined : Math.max(0, memory_bytes - reserved_bytes);
 }
+
+/** Only a hardware GPU may have memory of its own. */
+export function hasOwnMemory({ device }: DeviceSpec): boolean {
+  return device.startsWith("gpu:");
+}

@@ -9,6 +9,8 @@ import type { AttentionGeometry, LinearGeometry } from "../host/profile.js";
 export interface Operand extends Matrix {
   readonly binding: number;
   readonly offset: number;
+  /** For a cached expert's matrix: the bytes from one place of a bank to the next. A run names its place. */
+  readonly stride?: number;
 }
 
 /** The rows that a kernel works on: `bound` of them, or `factor` times the run-time dim number `dim`. */
@@ -97,7 +99,13 @@ export function weightFormats(kernel: LinearKernel): Format[] {
 
 /** The rows of one matrix in a weight operand, which for experts holds several. */
 export function matrixRows({ operands, routing }: LinearKernel, operand: number): number {
-  return operands[operand].rows / (routing?.held ?? 1);
+  const { rows, stride } = operands[operand];
+  return routing && !stride ? rows / routing.held : rows;
+}
+
+/** The rows from one expert's matrix to the next's, within the operand. */
+export function expertRows(kernel: LinearKernel, operand: number): number {
+  return kernel.routing && !kernel.operands[operand].stride ? matrixRows(kernel, operand) : 0;
 }
 
 export interface RouteKernel extends KernelBase, RouteAttrs {

@@ -2,6 +2,7 @@ import type { HirModule } from "../graph/blocks.js";
 import type { LazyParam } from "../graph/param.js";
 import type { Host, ModelFiles, ModelReference, TransferOptions } from "../host/host.js";
 import type { GenerationSettings } from "../plan/schema.js";
+import { FileGate } from "./file-gate.js";
 import { readGgufModel } from "./gguf/model.js";
 import { type GraphModel, readGraphModel } from "./graph-model.js";
 import { locateWeights } from "./locate.js";
@@ -21,6 +22,8 @@ export interface ModelDefaults {
 export interface ModelSource {
   readonly files: ModelFiles;
   readonly params: ReadonlyMap<string, LazyParam>;
+  /** Every read of a weights file passes it. */
+  readonly gate?: FileGate;
   readonly weightFiles: readonly WeightFile[];
   /** The file to name, to find these weights again among others. */
   readonly chosenFile?: string;
@@ -56,10 +59,13 @@ export function fileNamesOf({ weightFiles, otherFiles }: ModelSource): string[] 
   return [...otherFiles, ...weightFiles.map(({ name }) => name)];
 }
 
-export async function modelFrom(files: ModelFiles): Promise<Model | GraphModel> {
+export async function modelFrom(given: ModelFiles): Promise<Model | GraphModel> {
+  const gate = new FileGate();
+  const open: ModelFiles["open"] = (name) => given.open(name).then((source) => source && gate.guard(source));
+  const files = { ...given, open };
   const { name, format } = await locateWeights(files);
-  if (format === "graph") return readGraphModel(files, name);
-  return format === "gguf" ? readGgufModel(files, name) : readSafetensorsModel(files, name);
+  const read = { graph: readGraphModel, gguf: readGgufModel, safetensors: readSafetensorsModel }[format];
+  return { ...(await read(files, name)), gate };
 }
 
 /** What loading the model would still have to download. */

@@ -84,7 +84,7 @@ export class WeightCatalog {
         target[transposed ? column * tensor.shape[1] + row : row * columns + column] = value;
       }),
     );
-    return this.#add(param, extents, encoding, read);
+    return this.#add(param, extents, encoding, read, transposed);
   }
 
   /** One weight from a matrix for each expert. */
@@ -121,9 +121,15 @@ export class WeightCatalog {
     return [tokens, tied ? tokens : this.take(head, extents)];
   }
 
-  #add(name: string, extents: readonly Extent[], { format }: Encoding, read: LazyParam["read"]): Weight {
+  #add(
+    name: string,
+    extents: readonly Extent[],
+    { format, repack }: Encoding,
+    read: LazyParam["read"],
+    transposed = false,
+  ): Weight {
     const shape = extents.map(([, size]) => size);
-    this.params.set(name, { format, shape, read });
+    this.params.set(name, { format, shape, isPlain: !repack && !transposed, read });
     return { name, shape, axes: extents.map(([axis]) => axis), format };
   }
 

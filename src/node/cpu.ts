@@ -3,7 +3,7 @@ import { availableParallelism } from "node:os";
 import { join } from "node:path";
 import { messageOf } from "../host/errors.js";
 import type { CpuHost } from "../host/host.js";
-import { preferHugePages } from "./huge-pages.js";
+import { copyInBackground, preferHugePages } from "./libc.js";
 import { packagePath } from "./package.js";
 
 function readText(path: string): string | undefined {
@@ -48,6 +48,7 @@ export const nodeCpu: CpuHost = {
   },
 
   preferHugePages,
+  copy: copyInBackground,
 
   startWorker(onEnd) {
     const { Worker } = process.getBuiltinModule("node:worker_threads");

@@ -1,7 +1,6 @@
-import { chmod, type FileHandle, mkdir, open, realpath, rename, rm, stat, writeFile } from "node:fs/promises";
+import { chmod, mkdir, realpath, rename, rm, stat, writeFile } from "node:fs/promises";
 import { dirname, isAbsolute } from "node:path";
 import { messageOf, PlanrunError } from "../host/errors.js";
-import type { ByteSource } from "../host/host.js";
 import { quote } from "../host/text.js";
 
 const REASONS: Record<string, string> = {
@@ -25,19 +24,6 @@ export function unreadable(path: string, cause: unknown): PlanrunError {
   return new PlanrunError("file_unreadable", `${path} cannot be read: ${reasonOf(cause)}`, { cause });
 }
 
-async function withFile<T>(path: string, use: (file: FileHandle) => Promise<T>): Promise<T> {
-  let file: FileHandle | undefined;
-  try {
-    file = await open(path);
-    return await use(file);
-  } catch (cause) {
-    if (cause instanceof PlanrunError) throw cause;
-    throw unreadable(path, cause);
-  } finally {
-    await file?.close();
-  }
-}
-
 export async function statIfPresent(path: string): Promise<import("node:fs").Stats | undefined> {
   try {
     return await stat(path);
@@ -45,24 +31,6 @@ export async function statIfPresent(path: string): Promise<import("node:fs").Sta
     if (["ENOENT", "ENOTDIR", "ENAMETOOLONG"].includes(errorCodeOf(cause) ?? "")) return undefined;
     throw unreadable(path, cause);
   }
-}
-
-/** Opens the file for each read, so at most one is open at a time, and refuses one that has changed since the first. */
-export async function openFileSource(path: string, name: string): Promise<ByteSource | undefined> {
-  const first = await statIfPresent(path);
-  if (!first) return undefined;
-  const changed = (): PlanrunError => new PlanrunError("model_corrupt", `${name} changed while it was being read`);
-  const read: ByteSource["read"] = (offset, target) =>
-    withFile(path, async (file) => {
-      for (let done = 0; done < target.length; ) {
-        const { bytesRead } = await file.read(target, done, target.length - done, offset + done);
-        if (bytesRead === 0) throw changed();
-        done += bytesRead;
-      }
-      const now = await file.stat();
-      if (now.size !== first.size || now.mtimeMs !== first.mtimeMs) throw changed();
-    });
-  return { name, size: first.size, read };
 }
 
 /** A name from a model's own files, which must stay within the model's folder. */

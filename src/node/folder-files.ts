@@ -2,7 +2,8 @@ import { readdir } from "node:fs/promises";
 import { join } from "node:path";
 import type { ModelFiles } from "../host/host.js";
 import { nodeDisk } from "./disk.js";
-import { containedName, openFileSource, statIfPresent } from "./files.js";
+import { openFileSource } from "./file-source.js";
+import { containedName, statIfPresent } from "./files.js";
 
 /** For configs and tokenizers. The largest real ones are a quarter of this. */
 export const MAX_SMALL_FILE_BYTES = 128 * 2 ** 20;

@@ -18,7 +18,7 @@ function signatureOf(context: DescribeContext, group: FusedGroup): { text: strin
     return [
       isInside && [node.op, node.origin, node.attrs, local(node.inputs)],
       [node.dtype, node.shape, flow.nodes[id].shape, flow.formatOf(id), bound.shapeOf(storage)],
-      [context.isWritable(storage), homes[storage]?.offset, places.indexOf(places[index])],
+      [context.isWritable(storage), homes[storage]?.offset, homes[storage]?.stride, places.indexOf(places[index])],
     ];
   });
   const clusters = group.clusters.map((cluster) => ({ ...cluster, members: local(cluster.members) }));

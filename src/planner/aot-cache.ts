@@ -1,3 +1,4 @@
+import { trimFolder } from "../host/cache-folder.js";
 import { canonicalJson, digestText } from "../host/digest.js";
 import { messageOf } from "../host/errors.js";
 import type { Host } from "../host/host.js";
@@ -16,8 +17,6 @@ export interface AotCacheStats {
   readonly misses: number;
   readonly failedWrites: number;
 }
-
-const ENTRY = /^[0-9a-f]{64}\.program(\..+\.tmp)?$/;
 
 /**
  * What the compiler made, on disk. An entry is named by the digest of all that it depends on. Its first line is a digest
@@ -56,7 +55,7 @@ export class HostedAotCache {
     const text = JSON.stringify(value);
     try {
       this.#host.cache.write(path, `${digestText(key + text)}\n${text}`);
-      this.#trim(this.maxBytes);
+      trimFolder(this.#host, this.directory, "program", this.maxBytes);
     } catch (error) {
       if (this.#stats.failedWrites++ === 0)
         this.#onNotice?.(`the compile cache in ${this.directory} cannot be written: ${messageOf(error)}`);
@@ -66,7 +65,7 @@ export class HostedAotCache {
 
   /** Removes its entries, and no other file of the folder. */
   clear(): void {
-    if (this.#host.disk.exists(this.directory)) this.#trim(-1);
+    trimFolder(this.#host, this.directory, "program", -1);
   }
 
   #read(path: string, key: string): unknown {
@@ -80,16 +79,5 @@ export class HostedAotCache {
       // An entry that can be read and not touched is still good.
     }
     return value;
-  }
-
-  /** What a killed writer left behind counts too, and so goes in its turn. */
-  #trim(most: number): void {
-    const { cache, disk } = this.#host;
-    let total = 0;
-    for (const { name, bytes } of cache.list(this.directory).sort((a, b) => b.modified - a.modified)) {
-      if (!ENTRY.test(name)) continue;
-      total += bytes;
-      if (total > most) cache.remove(disk.resolve(this.directory, name));
-    }
   }
 }

@@ -1,6 +1,7 @@
 import type { DeviceProfile } from "../host/profile.js";
 import type { Kernel } from "../kernels/kernel.js";
 import { type Program, stepsOf, type Variant } from "./program.js";
+import { worstTraffic } from "./residency/traffic.js";
 import { workOf } from "./work.js";
 
 /** A kind of device, to within a small factor. That is enough to rank kinds, whose rates differ by far more. */
@@ -53,14 +54,19 @@ function variantSeconds(variant: Variant, kernels: ReadonlyMap<string, Kernel>, 
 
 /** A reply is taken to be one full chunk of prompt and this many tokens. */
 const DECODE_STEPS = 64;
+/** A second of an ordinary SSD. */
+const DISK_BYTES = 2e9;
 
 /** The cost model: about how long a Program's work takes on a device. With no Program, a gigabyte of weights' worth. */
 export function estimateSeconds(device: DeviceProfile, program?: Program): number {
   const rates = ratesOf(device);
   if (!program?.variants.length) return 1e9 / rates.memoryBytes;
   const kernels = new Map(program.kernels.map((kernel) => [kernel.key, kernel]));
+  const { fromDisk, toDevice } = worstTraffic(program);
+  const moving = Math.max(fromDisk / DISK_BYTES, toDevice / rates.transferBytes);
   return program.variants.reduce(
-    (sum, variant) => sum + (variant.phase === "decode" ? DECODE_STEPS : 1) * variantSeconds(variant, kernels, rates),
+    (sum, variant) =>
+      sum + (variant.phase === "decode" ? DECODE_STEPS : 1) * Math.max(moving, variantSeconds(variant, kernels, rates)),
     0,
   );
 }

@@ -18,7 +18,7 @@ export function isLinear(node: Node): boolean {
 }
 
 export function routingOf(node: Node): Routing | undefined {
-  return node.op === "routed_linear" ? (node.attrs as Routing) : undefined;
+  return node.op === "routed_linear" || node.op === "banked_linear" ? (node.attrs as Routing) : undefined;
 }
 
 /** The questions that passes ask of a graph. */

@@ -61,6 +61,7 @@ class OperandTable {
       ...matrixOf(format, bound.shapeOf(isPacked(format) ? storage : id)),
       binding,
       offset: homes[storage]?.offset ?? 0,
+      stride: homes[storage]?.stride,
     });
   }
 

@@ -44,7 +44,7 @@ export const COMPILE_KEYS = [
 ];
 
 /** How a model's blocks become a graph. Of these, a `Graph` takes only `weightFormat`. The defaults are a plan's. */
-export type LowerOptions = Partial<LoweringOptions>;
+export type LowerOptions = Partial<Omit<LoweringOptions, "cachesExperts">>;
 
 export interface TrainingOptions {
   /** The output to minimize. Default: "loss", or the only one. */
@@ -137,6 +137,7 @@ export class CompilePipeline {
       "kvFormat",
       "inspect",
       "weightFormat",
+      "cachesExperts",
     ]);
     const contextTokens = contextOf(data, options.contextTokens);
     const { sequences = 1, maxRows = Math.min(256, contextTokens), kvFormat = "f16" } = options;

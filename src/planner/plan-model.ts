@@ -1,11 +1,13 @@
 import type { HirModule } from "../graph/blocks.js";
 import { CHOICE_FIELDS } from "../graph/ops/sequence.js";
-import type { DeviceProfile } from "../host/profile.js";
+import { type DeviceProfile, hasOwnMemory, usableBytes } from "../host/profile.js";
 import type { PlanData } from "../plan/schema.js";
 import type { LoweringOptions } from "./lower/step.js";
 import { CompilePipeline, DEFAULT_CONTEXT_TOKENS } from "./pipeline.js";
 import { linkPrograms, type Program } from "./program.js";
+import { planResidency, type Room } from "./residency/index.js";
 import type { Bounds } from "./retention.js";
+import type { LirTemplate } from "./template.js";
 
 /** Scoring needs the logits of every row of a chunk, which is cut to keep them within this. */
 const SCORING_LOGIT_BYTES = 64 * 2 ** 20;
@@ -49,23 +51,55 @@ export function loweringOf(plan: PlanData, model: HirModule): LoweringOptions {
     kvFormat: limits.kv_dtype,
     inspect,
     weightFormat: weight_transformation,
+    cachesExperts: plan.expert_cache !== undefined,
+  };
+}
+
+/** The most of a machine's memory that a derived size takes. */
+const HOST_SHARE = 3 / 4;
+
+function roomOf({ limits }: PlanData, device: DeviceProfile, hostMemory: number): Room {
+  const unlimited = Number.POSITIVE_INFINITY;
+  return {
+    device: Math.min(limits.device_memory_bytes ?? unlimited, usableBytes(device) ?? unlimited),
+    host: Math.min(limits.host_memory_bytes ?? unlimited, HOST_SHARE * hostMemory),
+    shared: hasOwnMemory(device) ? unlimited : HOST_SHARE * hostMemory,
   };
 }
 
 /** The Program of a language model: one template, specialized for prefill chunks and for decode. */
-export function planModel(plan: PlanData, model: HirModule, device: DeviceProfile): Program {
+export function planModel(
+  plan: PlanData,
+  model: HirModule,
+  device: DeviceProfile,
+  hostMemory = Number.POSITIVE_INFINITY,
+): Program {
   const lowering = loweringOf(plan, model);
-  const { sequences: batch, maxRows: chunk } = lowering;
+  const { sequences: batch, maxRows: chunk, contextTokens } = lowering;
   const pipeline = pipelineFor(plan, device);
-  const template = pipeline.compileHir(model, lowering);
-  const runtime = ["rows", "outputs"];
-  if (model.scoring)
-    return pipeline.specializeLir(template, { phase: "prefill", dims: { rows: chunk, outputs: chunk }, runtime });
-  const program = linkPrograms([
-    pipeline.specializeLir(template, { phase: "prefill", dims: { rows: chunk, outputs: batch }, runtime }),
-    pipeline.specializeLir(template, { phase: "decode", dims: { rows: batch, outputs: batch }, runtime }),
-  ]);
+  const shapes = model.scoring
+    ? [["prefill", chunk, chunk] as const]
+    : ([
+        ["prefill", chunk, batch],
+        ["decode", batch, batch],
+      ] as const);
+  const specialize = (template: LirTemplate): Program =>
+    linkPrograms(
+      shapes.map(([phase, rows, outputs]) =>
+        pipeline.specializeLir(template, { phase, dims: { rows, outputs }, runtime: ["rows", "outputs"] }),
+      ),
+    );
+  const request = {
+    residency: plan.residency,
+    path: ["residency"],
+    expertCache: plan.expert_cache,
+    room: roomOf(plan, device, hostMemory),
+    chunks: model.scoring ? 1 : Math.ceil(contextTokens / chunk),
+  };
+  const program = planResidency(pipeline.compileHir(model, lowering), model, request, pipeline.target, specialize);
   const { needsReadback, geometries } = pipeline.target;
-  // A step in flight reads back its token alone, and no activations.
-  return needsReadback && !plan.inspect?.length ? withLanes(program, geometries.steps_in_flight ?? 1, batch) : program;
+  // A step in flight is one submission, and reads back its token alone.
+  const canOverlap =
+    needsReadback && !model.scoring && !plan.inspect?.length && program.variants[0].segments.length === 1;
+  return canOverlap ? withLanes(program, geometries.steps_in_flight ?? 1, batch) : program;
 }

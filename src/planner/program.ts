@@ -32,6 +32,8 @@ export interface Piece extends Matrix {
 export interface Slot extends Range {
   /** The block that first uses it. */
   readonly block?: string;
+  /** If it is not loaded once and for all: where it waits. A cached expert's slot is an offset within a place of any bank. */
+  readonly tier?: "host" | "disk" | "expert_cache";
   readonly pieces: readonly Piece[];
 }
 
@@ -42,13 +44,25 @@ export interface Step {
   readonly buffers: readonly (Range | { readonly slot: number })[];
 }
 
-export type HostStep = { readonly kind: "write_inputs" } | { readonly kind: "read_outputs" };
+/** The region of a cached expert's slot, until a step is bound to one bank. */
+export const BANK = "bank";
+
+export type HostStep =
+  | { readonly kind: "write_inputs" }
+  | { readonly kind: "read_outputs" }
+  /** Starts the segments that every chunk of a prompt passes before the next stage. They need `unit` on the device, and the values in `live`. */
+  | { readonly kind: "stage"; readonly unit?: number; readonly live: readonly Range[] }
+  | { readonly kind: "read_routes"; readonly routes: Range; readonly rows: Rows; readonly readback?: Range }
+  /** The segment then runs once for each bank that holds some of the chosen experts, and again if they do not all fit. */
+  | { readonly kind: "fetch_experts"; readonly layer: number };
 
 /** Steps that run in one submission, with the host's work around them. */
 export interface Segment {
   readonly before: readonly HostStep[];
   readonly steps: readonly Step[];
   readonly after: readonly HostStep[];
+  /** For experts: the same steps, bound to each bank of their pool. */
+  readonly banks?: readonly (readonly Step[])[];
 }
 
 export interface ManifestEntry extends Range {
@@ -84,6 +98,50 @@ export interface Variant {
   readonly lifetimes: readonly Lifetime[];
   /** If several runs may be in flight: for each, a readback buffer of its own for the chosen tokens. */
   readonly lanes?: readonly Range[];
+  /** For each chunk that may pass the stages together, where its live values wait. */
+  readonly carry?: readonly Range[];
+}
+
+/** A layer that passes through the device. Its slots have fixed places, which it shares with the units in `displaces`. */
+export interface Unit {
+  readonly layer: number;
+  readonly tier: "host" | "disk";
+  readonly slots: readonly number[];
+  readonly bytes: number;
+  readonly displaces: readonly number[];
+}
+
+export interface Streaming {
+  /** In the order that they run. */
+  readonly units: readonly Unit[];
+  /** The most that are on the device at once. */
+  readonly window: number;
+  /** The host's copies are made at load, and not when they are first needed. */
+  readonly preloads: boolean;
+  /** Host buffers that units from the disk pass through, and how many may be being filled. With none, they go straight to the device. */
+  readonly hostRing: { readonly copies: number; readonly bytes: number; readonly reads: number };
+}
+
+/** The cache of the experts that have one layout. A place holds one expert, and a bank is a region of places. */
+export interface ExpertPool {
+  readonly placeBytes: number;
+  /** A bank that is `scratch` holds the experts that the cache has no room for, for one round. */
+  readonly banks: readonly { readonly region: string; readonly places: number; readonly scratch?: boolean }[];
+  readonly hostPlaces: number;
+  /** The most experts that one round runs. */
+  readonly round: Readonly<Record<Phase, number>>;
+}
+
+export interface ExpertCaching {
+  readonly policy: "least_recently_used" | "least_frequently_used";
+  readonly pools: readonly ExpertPool[];
+  readonly layers: readonly {
+    readonly block: string;
+    readonly pool: number;
+    readonly slots: readonly number[];
+    readonly experts: number;
+    readonly active: number;
+  }[];
 }
 
 /** LIR: everything that will run and every buffer that it needs, as plain JSON. */
@@ -95,6 +153,8 @@ export interface Program {
   readonly kernels: readonly Kernel[];
   readonly variants: readonly Variant[];
   readonly rejectedFusions: FusionReport["rejected"];
+  readonly streaming?: Streaming;
+  readonly expertCache?: ExpertCaching;
 }
 
 /** Joins Programs of one template. They share slots, and since they never run at once, every other region too. */
@@ -120,18 +180,7 @@ export function stepsOf(variant: Variant): Step[] {
   return variant.segments.flatMap((segment) => segment.steps);
 }
 
-/** Cuts a variant's one segment before each step for which `starts` holds. */
-export function cutSegments(variant: Variant, starts: (step: Step, previous: Step) => boolean): Variant {
-  const [{ before, steps, after }] = variant.segments;
-  const runs: Step[][] = [[]];
-  for (const [index, step] of steps.entries()) {
-    if (index > 0 && starts(step, steps[index - 1])) runs.push([]);
-    runs[runs.length - 1].push(step);
-  }
-  const segments = runs.map((run, index) => ({
-    before: index === 0 ? before : [],
-    steps: run,
-    after: index === runs.length - 1 ? after : [],
-  }));
-  return { ...variant, segments };
+/** A cached expert's slot stands for every expert of its layer. */
+export function copiesOf({ expertCache }: Program, { tier, block }: Slot): number {
+  return (tier === "expert_cache" && expertCache?.layers.find((layer) => layer.block === block)?.experts) || 1;
 }

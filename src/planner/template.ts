@@ -4,7 +4,7 @@ import { invariant } from "../host/errors.js";
 import { RegionAllocator } from "./allocator.js";
 import { Dataflow } from "./dataflow.js";
 import { bindingsOf, externalInputs, type FusedGroup, membersOf } from "./group.js";
-import type { Piece, Program, Region, Slot } from "./program.js";
+import { BANK, type Piece, type Program, type Region, type Slot } from "./program.js";
 import { BINDING_ALIGNMENT, type Target } from "./target.js";
 
 /** What is given space in the arena, and not in regions of its own. An input's space is used again after its last read. */
@@ -28,7 +28,9 @@ export interface LirTemplate {
   readonly regions: readonly Region[];
   readonly slots: readonly Slot[];
   /** By node, for each leaf that a slot holds. */
-  readonly homes: Readonly<Record<number, { readonly slot: number; readonly offset: number }>>;
+  readonly homes: Readonly<
+    Record<number, { readonly slot: number; readonly offset: number; readonly stride?: number }>
+  >;
   /** For each group, the arena values that nothing reads after it. */
   readonly releases: readonly (readonly number[])[];
 }
@@ -56,6 +58,9 @@ class Layout {
     const key = JSON.stringify(pieces.map((piece) => ({ ...piece, leaf: { ...piece.leaf, recipe: undefined } })));
     const [{ leaf }] = pieces;
     const allocator = this.#allocators[isInArena(leaf, this.#inArena) || leaf.kind === "input" ? "arena" : leaf.kind];
+    // The expert cache decides where these lie.
+    if ("cached" in leaf)
+      return this.slots.push({ region: BANK, offset: 0, bytes, block, tier: "expert_cache", pieces }) - 1;
     const slot =
       this.#byContent.get(key) ??
       this.slots.push({ ...allocator.allocate(bytes, leaf.name), ...(block ? { block } : {}), pieces }) - 1;

@@ -1,4 +1,5 @@
 import { type Matrix, storedBytes } from "../graph/format.js";
+import { sum } from "../host/numbers.js";
 import {
   type AttentionKernel,
   type KernelDescription,
@@ -16,7 +17,6 @@ export interface Work {
   readonly bytes: number;
 }
 
-const sum = (values: readonly number[]): number => values.reduce((a, b) => a + b, 0);
 const rowBytes = (matrix: Matrix): number => storedBytes(matrix) / Math.max(1, matrix.rows);
 
 function linearWork(kernel: LinearKernel, rows: number): Work {

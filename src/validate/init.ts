@@ -1,18 +1,27 @@
 import { Document, isScalar, Scalar, visit } from "yaml";
-import { type HirModule, weightsOf } from "../graph/blocks.js";
-import { isPacked, matrixOf, storedBytes } from "../graph/format.js";
+import { weightsOf } from "../graph/blocks.js";
+import { isPacked, roundUp } from "../graph/format.js";
 import { PlanrunError } from "../host/errors.js";
 import type { Host } from "../host/host.js";
-import { type DeviceProfile, type DeviceSpec, deviceName, findDevice, usableBytes } from "../host/profile.js";
+import { sum } from "../host/numbers.js";
+import {
+  type DeviceProfile,
+  type DeviceSpec,
+  deviceName,
+  findDevice,
+  hasOwnMemory,
+  usableBytes,
+} from "../host/profile.js";
 import { formatBytes } from "../host/text.js";
 import type { Model } from "../models/model.js";
 import { ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
-import { type PlanData, type PlanDocument, planSchema, SCHEMA_VERSION } from "../plan/schema.js";
+import { type PlanDocument, planSchema, SCHEMA_VERSION } from "../plan/schema.js";
 import { estimateSeconds } from "../planner/cost.js";
 import { contextTokensOf } from "../planner/plan-model.js";
-import { type Program, regionBytes } from "../planner/program.js";
-import { transformedFormat } from "../planner/transformation.js";
-import { candidates, reasonOf } from "./chain.js";
+import { copiesOf, type Program, regionBytes } from "../planner/program.js";
+import { worstTraffic } from "../planner/residency/traffic.js";
+import { type Candidate, candidates, reasonOf } from "./chain.js";
+import { type Compromise, compromises, leastBytes, transformationOf } from "./compromises.js";
 import { type Machine, thisMachine } from "./machine.js";
 import { demandModel, givenProfile, type ModelOptions } from "./stages.js";
 
@@ -24,72 +33,10 @@ export interface InitOptions extends ModelOptions {
   readonly memory?: number;
 }
 
-/** What is given up to fit. */
-interface Compromise {
-  readonly bits?: number;
-  readonly group?: number;
-  readonly context: number;
-  readonly chunk: number;
-}
-
-const USEFUL_CONTEXT = 2048;
-const LEAST_CONTEXT = 16;
-
-function halvings(from: number, to: number): number[] {
-  return from <= to ? [from] : [from, ...halvings(Math.max(to, Math.floor(from / 2)), to)];
-}
-
-/** A floor under a compromise's device memory, from the blocks alone. It spares planning those that cannot fit. */
-function leastBytes(graph: HirModule, { bits, group, context }: Omit<Compromise, "chunk">): number {
-  const transformation = transformationOf({ bits, group });
-  const weights = new Map(graph.blocks.flatMap(weightsOf).map((weight) => [weight.name, weight]));
-  const stored = [...weights.values()].map((weight) =>
-    storedBytes(matrixOf(transformedFormat(transformation, weight), weight.shape)),
-  );
-  const cached = graph.blocks.map((block) =>
-    block.kind === "attention"
-      ? block.state.heads * block.state.headSize * Math.min(context, block.state.window ?? context)
-      : 0,
-  );
-  // Keys and values, as f16.
-  return [...stored, ...cached.map((values) => 4 * values)].reduce((sum, bytes) => sum + bytes);
-}
-
-function transformationOf({ bits, group }: Pick<Compromise, "bits" | "group">): PlanData["weight_transformation"] {
-  return (
-    bits ? { mode: "affine", bits, group_size: group } : { mode: "preserve_checkpoint" }
-  ) as PlanData["weight_transformation"];
-}
-
-/**
- * From the least given up to the most: a smaller prefill chunk, context down to 2048 and weights down to 4 bits; then
- * context down to 512; and only then fewer bits, which cost far more quality, and the rest of the context. A checkpoint
- * that is quantized already keeps its weights.
- */
-function compromises(graph: HirModule, fullContext: number): Compromise[] {
-  const rounds = [
-    [[undefined, 8, 6, 5, 4], USEFUL_CONTEXT, 32],
-    [[4, 3, 2], USEFUL_CONTEXT / 4, 32],
-    [[4, 2], LEAST_CONTEXT, 1],
-  ] as const;
-  const isQuantized = graph.blocks.flatMap(weightsOf).some(({ format }) => isPacked(format));
-  return rounds.flatMap(([widths, leastContext, leastChunk]) =>
-    (isQuantized ? [undefined] : widths).flatMap((bits) => {
-      // A matrix that the group does not divide stays float, so a smaller group can give the smaller model.
-      const [group] = [64, 32, 16].sort(
-        (a, b) => leastBytes(graph, { bits, group: a, context: 0 }) - leastBytes(graph, { bits, group: b, context: 0 }),
-      );
-      return halvings(fullContext, leastContext).flatMap((context) =>
-        [256, leastChunk].map((chunk) => ({ bits, group, context, chunk })),
-      );
-    }),
-  );
-}
-
 function documentOf(
   model: string,
   device: DeviceSpec,
-  { bits, group, context, chunk }: Compromise,
+  { bits, group, context, chunk, cachesExperts }: Compromise,
   memory: number | undefined,
 ): PlanDocument {
   return {
@@ -97,7 +44,11 @@ function documentOf(
     model,
     device,
     fallback: undefined,
+    residency: undefined,
     weight_transformation: transformationOf({ bits, group }),
+    // Where the device's memory is the host's, a second copy would only take room from the system's file cache.
+    expert_cache: cachesExperts ? (hasOwnMemory(device) ? {} : { host_budget_bytes: 0 }) : undefined,
+    prepared_checkpoint_cache: undefined,
     limits: { context_tokens: context, prefill_chunk_tokens: Math.min(chunk, context), device_memory_bytes: memory },
   };
 }
@@ -108,9 +59,52 @@ interface Fit {
   readonly program: Program;
 }
 
-function attempt(document: PlanDocument, machine: Machine, model: Model) {
+function attempt(document: PlanDocument, machine: Machine, model: Model): Candidate {
   const [candidate] = candidates(planSchema.parse(document), machine, model.graph);
   return candidate;
+}
+
+/** The most device memory that the rest of the plan leaves for layers, and for a GPU, half of the host's. */
+function withLayerStream(document: PlanDocument, room: number, machine: Machine, model: Model): PlanDocument {
+  const experts = document.expert_cache && {
+    ...document.expert_cache,
+    device_budget_bytes: 0,
+    scratch_bytes: undefined,
+  };
+  const residency = { mode: "layerwise_host", device_layer_window: 2 } as const;
+  const { program } = attempt({ ...document, residency, expert_cache: experts }, machine, model);
+  if (!program) return document;
+  const least = sum(
+    program.regions.map(({ id, kind, bytes }) => (kind === "weight" && !id.startsWith("experts") ? bytes : 0)),
+  );
+  const heaviest = Math.max(...(program.streaming?.units.map(({ bytes }) => bytes) ?? [0]));
+  const host = Math.floor(machine.profile.host_memory_bytes / 2);
+  const ring = hasOwnMemory(document.device) && host >= 2 * heaviest ? 2 : 0;
+  return {
+    ...document,
+    residency: {
+      mode: "dense_disk_stream",
+      device_budget_bytes: least + Math.max(0, Math.floor(room - regionBytes(program))),
+      host_budget_bytes: ring && host,
+      host_lookahead: ring,
+      background_queue: ring,
+    },
+  };
+}
+
+/** Weights that are read more than once are converted only once. */
+function withPreparedCache(document: PlanDocument, program: Program, { graph }: Model): PlanDocument {
+  const isConverted =
+    document.weight_transformation?.mode === "affine" ||
+    graph.blocks.flatMap(weightsOf).some(({ format }) => isPacked(format));
+  if (!isConverted || worstTraffic(program).fromDisk === 0) return document;
+  const bytes = sum(
+    program.slots.map((slot) => (slot.pieces[0].leaf.kind === "param" ? copiesOf(program, slot) * slot.bytes : 0)),
+  );
+  return {
+    ...document,
+    prepared_checkpoint_cache: { directory: ".planrun-prepared", max_bytes: roundUp(1.01 * bytes, 2 ** 20) },
+  };
 }
 
 function yamlOf({ document, compromise, program }: Fit, fullContext: number, where: string): string {
@@ -120,8 +114,11 @@ function yamlOf({ document, compromise, program }: Fit, fullContext: number, whe
     device: `The fastest kind of device ${where} that can hold the model.`,
     fallback: "The plan fits there too, should the first device fail.",
     weight_transformation: bits
-      ? `The checkpoint's own weights do not fit; at ${bits} bits they take ${formatBytes(regionBytes(program, ["weight"]))}.`
-      : "The weights fit as they are, so none loses precision.",
+      ? `The checkpoint's own weights do not fit; at ${bits} bits they take ${formatBytes(regionBytes(program, ["weight"]))} on the device.`
+      : "The weights are used as they are, so none loses precision.",
+    residency: `Not every layer fits. A token reads at most ${formatBytes(worstTraffic(program).fromDisk)} from the disk.`,
+    expert_cache: "Not every expert fits. The cache takes the memory that the limit leaves.",
+    prepared_checkpoint_cache: "Weights that are read again and again are converted once, and kept beside this plan.",
     limits: `${cut}The state takes ${formatBytes(regionBytes(program, ["state"]))}.`,
   };
   const yaml = new Document(document);
@@ -163,12 +160,14 @@ export async function initPlan(host: Host, options: InitOptions): Promise<string
     const room = Math.min(
       memory ?? Number.POSITIVE_INFINITY,
       usableBytes(findDevice(machine.profile, device) as DeviceProfile) ?? Number.POSITIVE_INFINITY,
-      device.device.startsWith("gpu:") ? Number.POSITIVE_INFINITY : machine.profile.host_memory_bytes,
+      hasOwnMemory(device) ? Number.POSITIVE_INFINITY : machine.profile.host_memory_bytes,
     );
     let reason = "";
     // The last is the smallest, and is always tried, for the figure that a refusal gives.
     for (const compromise of ladder.filter((step) => step === ladder.at(-1) || leastBytes(model.graph, step) <= room)) {
-      const document = documentOf(source, device, compromise, memory);
+      const resident = documentOf(source, device, compromise, memory);
+      const document =
+        compromise.streamsLayers && Number.isFinite(room) ? withLayerStream(resident, room, machine, model) : resident;
       const candidate = attempt(document, machine, model);
       const { program } = candidate;
       if (program && candidate.findings.length === 0) {
@@ -176,7 +175,7 @@ export async function initPlan(host: Host, options: InitOptions): Promise<string
         const fallback =
           spare && attempt({ ...document, device: spare }, machine, model).findings.length === 0 ? [spare] : undefined;
         return yamlOf(
-          { document: { ...document, fallback }, compromise, program },
+          { document: { ...withPreparedCache(document, program, model), fallback }, compromise, program },
           fullContext,
           profile === "local" ? "on this machine" : "in the profile",
         );

@@ -2,7 +2,7 @@ import { type HirModule, weightsOf } from "../graph/blocks.js";
 import { formatName, isPacked, sameFormat } from "../graph/format.js";
 import { isRefusal } from "../host/errors.js";
 import type { Host } from "../host/host.js";
-import { type DeviceProfile, type Profile, usableBytes } from "../host/profile.js";
+import { type DeviceProfile, hasOwnMemory, type Profile, usableBytes } from "../host/profile.js";
 import { formatBytes, nearest, quote } from "../host/text.js";
 import { templateText } from "../models/tokenizer.js";
 import { type Finding, fault, faultOf, type Path } from "../plan/diagnostic.js";
@@ -15,6 +15,7 @@ import { activationNames } from "../planner/lower/blocks.js";
 import { type GraphJob, GraphPlanner } from "../planner/plan-graph.js";
 import { planModel } from "../planner/plan-model.js";
 import { type Program, regionBytes } from "../planner/program.js";
+import { BudgetError } from "../planner/residency/budget.js";
 import { packingOf } from "../planner/transformation.js";
 import { checkGraph, unknownDims } from "./graph.js";
 import type { Machine } from "./machine.js";
@@ -52,6 +53,11 @@ export function checkModel(plan: PlanData, model: Workload): Finding[] {
     return [fault("unknown_activation", ["inspect", index], `the model has no activation ${quote(name)}`, hint)];
   });
   findings.push(...checkTransformation(plan, model), ...unknownDims(plan, []));
+  if (plan.expert_cache && !model.blocks.some(({ kind }) => kind === "experts"))
+    findings.push({
+      ...fault("no_experts", ["expert_cache"], "the model has no routed experts to cache", "remove it"),
+      atKey: true,
+    });
   if (limits.context_tokens === undefined || limits.context_tokens <= model.contextTokens) return findings;
   const message = `limits.context_tokens is ${limits.context_tokens}, and the model's context is ${model.contextTokens} tokens`;
   return [fault("context_too_long", ["limits", "context_tokens"], message), ...findings];
@@ -84,8 +90,7 @@ export function checkBudgets(
   path: Path,
 ): Finding[] {
   const [onDevice, onHost] = [regionBytes(program), hostBytes(program)];
-  // Only a hardware GPU may have memory of its own.
-  const together = onHost + (device.device.startsWith("gpu:") ? 0 : onDevice);
+  const together = onHost + (hasOwnMemory(device) ? 0 : onDevice);
   const budgets = [
     [
       onDevice,
@@ -109,7 +114,7 @@ export function checkBudgets(
         message,
         needed < onDevice
           ? undefined
-          : `${parts}; see weight_transformation and limits.${"rows" in (program.variants[0]?.dims ?? {}) ? "context_tokens" : "dims"}`,
+          : `${parts}; see weight_transformation, residency and limits.${"rows" in (program.variants[0]?.dims ?? {}) ? "context_tokens" : "dims"}`,
       ),
     ];
   });
@@ -126,7 +131,7 @@ function compile(
   plan: PlanData,
   model: Workload,
   device: DeviceProfile,
-  { programs }: Machine,
+  { programs, profile }: Machine,
 ): Omit<Fit, "findings"> & { program: Program } {
   if (model.stage === "graph") {
     const planner = new GraphPlanner(plan, model, device, programs);
@@ -134,8 +139,12 @@ function compile(
   }
   // The keys that are left out do not reach the planner.
   const settings = { ...plan, model: null, generation: null, fallback: null, device_policy: null };
-  const planned = (): Program => planModel(plan, model, device);
-  return { program: programs ? programs.getOrCompile([model, settings, device], planned) : planned() };
+  const planned = (): Program => planModel(plan, model, device, profile.host_memory_bytes);
+  return {
+    program: programs
+      ? programs.getOrCompile([model, settings, device, profile.host_memory_bytes], planned)
+      : planned(),
+  };
 }
 
 /** The part of stage 3 that depends on the device. Budgets are checked on the very Program that would run. */
@@ -152,6 +161,7 @@ export function checkProgram(
   } catch (error) {
     // What the caller asked to train is no fault of the plan or the device.
     if (model.stage === "graph" && model.training && isRefusal(error) && error.code !== "does_not_fit") throw error;
+    if (error instanceof BudgetError) return { findings: [fault("over_budget", error.path, error.message)] };
     return { findings: [faultOf(error, path)] };
   }
 }

@@ -10,11 +10,8 @@ function settingsOf(plan: PlanData): Support[] {
   const absent = [undefined];
   return [
     ...Object.entries(plan.topology).map(([axis, ranks]): Support => [["topology", axis], ranks, [1]]),
-    [["residency", "mode"], plan.residency.mode, ["fully_resident"]],
     [["drafting", "mode"], plan.drafting.mode, ["disabled"]],
-    ...(["expert_cache", "prediction_source", "prepared_checkpoint_cache", "rank_devices"] as const).map(
-      (key): Support => [[key], plan[key], absent],
-    ),
+    ...(["prediction_source", "rank_devices"] as const).map((key): Support => [[key], plan[key], absent]),
     [["limits", "batch"], limits.batch, [1]],
   ];
 }

@@ -17,6 +17,7 @@ it("has values from PyTorch for every op, apart from those with tests of their o
     "sample",
     "route",
     "routed_linear",
+    "banked_linear",
     "mix_routes",
     "silu_convolution",
     "gated_delta",

@@ -5,7 +5,7 @@ import { GREEDY } from "../../src/engine/generation/settings.js";
 import { readModel } from "../../src/models/model.js";
 import { nodeHost } from "../../src/node/host.js";
 import { CompilePipeline } from "../../src/planner/pipeline.js";
-import { cutSegments, linkPrograms } from "../../src/planner/program.js";
+import { linkPrograms } from "../../src/planner/program.js";
 import { retentionOf } from "../../src/planner/retention.js";
 import { targetOf } from "../../src/planner/target.js";
 import { BACKEND_ENGINES, CPU_ENGINES, REFERENCE_ENGINE, withProgram } from "../support/devices.js";
@@ -16,7 +16,7 @@ import { relativeError } from "../support/numbers.js";
 const CHUNK = 8;
 
 /** Two sequences in one Program, compiled with whatever the test wants changed, and a third in the first one's slot. */
-async function withSequences({ profile }, name, { window, ring = window, cuts = [], target }, use) {
+async function withSequences({ profile }, name, { window, ring = window, target }, use) {
   const { graph, params } = await readModel(nodeHost, modelPath(name), undefined, {});
   const blocks = graph.blocks.map((block) =>
     block.kind === "attention" ? { ...block, state: { ...block.state, window } } : block,
@@ -27,9 +27,7 @@ async function withSequences({ profile }, name, { window, ring = window, cuts = 
   const retention = retentionOf({ ...graph, blocks }, bounds);
   const variant = (phase, rows) =>
     pipeline.specializeLir(template, { phase, dims: { rows, outputs: 1 }, runtime: ["rows", "outputs"] });
-  const whole = linkPrograms([variant("prefill", CHUNK), variant("decode", 1)]);
-  const starts = ({ block }, previous) => block !== previous.block && cuts.includes(block);
-  const program = { ...whole, variants: whole.variants.map((own) => cutSegments(own, starts)) };
+  const program = linkPrograms([variant("prefill", CHUNK), variant("decode", 1)]);
   return withProgram(profile, program, params, (executor) =>
     use(
       [0, 1, 0].map((slot) => new Sequence(executor, slot, retention)),
@@ -75,14 +73,6 @@ describe.each(BACKEND_ENGINES)("on $name", (engine) => {
   const { prompt } = EXPECTED["llama-tied"];
   const run = (changes, on = engine) =>
     withSequences(on, "llama-tied", changes, ([sequence]) => feed(sequence, prompt, { decodeFrom: 38 }));
-
-  it("a Program cut into segments gives the same bits", async () => {
-    const cuts = ["layers.1.attention", "head"];
-    expect(
-      await withSequences(engine, "llama-tied", { cuts }, (_, { program }) => program.variants[0].segments.length),
-    ).toBe(3);
-    expect(await run({ cuts })).toEqual(await run({}));
-  });
 
   it("a model whose embedding is above the binding limit gives the same logits", async () => {
     expect(relativeError(await run({ target: { regionBytes: 18432 } }), EXPECTED["llama-tied"].logits)).toBeLessThan(

@@ -1,7 +1,7 @@
 import { afterAll } from "vitest";
 import { Device } from "../../src/engine/device.js";
 import { Executor } from "../../src/engine/executor.js";
-import { WeightStore } from "../../src/engine/weight-store.js";
+import { WeightStore } from "../../src/engine/weights/store.js";
 import { GraphBuilder } from "../../src/graph/builder.js";
 import { PACKED_DOTS } from "../../src/host/profile.js";
 import { nodeHost } from "../../src/node/host.js";

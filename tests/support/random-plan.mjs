@@ -18,6 +18,22 @@ const text = fc
   .map((value) => `${value}x`);
 const rarely = (common, rare) => oneof({ weight: 7, arbitrary: common }, rare);
 
+const residencyOf = (budget) =>
+  oneof(
+    mode("fully_resident"),
+    mode(
+      "layerwise_host",
+      { device_layer_window: integer(1, 4) },
+      { device_budget_bytes: budget, host_budget_bytes: constant(null) },
+    ),
+    mode("dense_disk_stream", {
+      device_budget_bytes: budget,
+      host_budget_bytes: budget,
+      host_lookahead: integer(1, 3),
+      background_queue: integer(1, 3),
+    }),
+  );
+
 /** The settings that the engine honours, sized for a tiny model. A mode that the engine gains moves here from `laterKeys`. */
 function runnableKeys(device) {
   return {
@@ -36,6 +52,7 @@ function runnableKeys(device) {
       mode("affine", { bits: constantFrom(2, 3, 4, 5, 6, 8), group_size: constantFrom(16, 32, 64, 96) }),
     ),
     max_cached_shards: integer(1, 4),
+    residency: rarely(residencyOf(bytes(150_000, 600_000)), constant(null)),
     required_device_capabilities: map(
       {},
       {
@@ -98,25 +115,11 @@ function runnableKeys(device) {
 
 function laterKeys(device) {
   const budget = bytes(1, 2 ** 30);
-  const residency = oneof(
-    mode("fully_resident"),
-    mode(
-      "layerwise_host",
-      { device_layer_window: integer(1, 4) },
-      { device_budget_bytes: budget, host_budget_bytes: constant(null) },
-    ),
-    mode("dense_disk_stream", {
-      device_budget_bytes: budget,
-      host_budget_bytes: budget,
-      host_lookahead: integer(1, 3),
-      background_queue: integer(1, 3),
-    }),
-  );
+  const residency = residencyOf(budget);
   const drafts = { max_draft_tokens: integer(1, 8) };
   return {
     model: oneof(text, map({ source: text }, { revision: text, file: text })),
     topology: map({}, { tensor: integer(1, 3), pipeline: integer(1, 3), expert: constant(null), data: integer(1, 2) }),
-    residency,
     expert_cache: map(
       {},
       {

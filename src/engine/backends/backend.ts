@@ -14,9 +14,17 @@ export interface Read<Buffer> {
   readonly target: Uint8Array;
 }
 
+/** Fills `target`, from another buffer. */
+export interface Copy<Buffer> {
+  readonly source: BufferRange<Buffer>;
+  readonly target: BufferRange<Buffer>;
+}
+
 export interface SubmitOptions<Buffer> {
-  /** Made after the earlier writes, and before the steps. Only a target that keeps steps in flight is asked for it. */
-  readonly copy?: { readonly source: BufferRange<Buffer>; readonly target: BufferRange<Buffer> };
+  /** Made after the earlier writes, and before the steps. */
+  readonly before?: readonly Copy<Buffer>[];
+  /** Made after the steps. */
+  readonly after?: readonly Copy<Buffer>[];
   /** Filled with the milliseconds that each step took. */
   readonly times?: Float64Array;
 }
@@ -46,4 +54,12 @@ export interface Backend<Buffer = unknown, Compiled = unknown, Bound = unknown> 
     options: SubmitOptions<Buffer>,
   ): Promise<void>;
   dispose(): Promise<void>;
+}
+
+/** For a backend whose memory is the host's. */
+export function copyInHost<Buffer>(
+  copies: readonly Copy<Buffer>[] = [],
+  view: (range: BufferRange<Buffer>) => Uint8Array,
+): void {
+  for (const { source, target } of copies) view(target).set(view({ ...source, bytes: target.bytes }));
 }

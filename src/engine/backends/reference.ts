@@ -3,7 +3,7 @@ import type { Host } from "../../host/host.js";
 import { formatBytes } from "../../host/text.js";
 import { type Kernel, rowCount } from "../../kernels/kernel.js";
 import { evaluateKernel } from "../../kernels/reference/evaluate.js";
-import type { Backend, BufferRange } from "./backend.js";
+import { type Backend, type BufferRange, copyInHost } from "./backend.js";
 
 interface BoundKernel {
   readonly kernel: Kernel;
@@ -30,7 +30,8 @@ export function openReference(host: Host): Backend<Uint8Array, Kernel, BoundKern
     write: (buffer, offset, bytes) => buffer.set(bytes, offset),
     compile: async (kernel) => kernel,
     bind: (kernel, buffers) => ({ kernel, bindings: buffers.map(view) }),
-    async submit(steps, dims, reads, { times }) {
+    async submit(steps, dims, reads, { times, before, after }) {
+      copyInHost(before, view);
       let turnEnd = 0;
       for (const [index, { kernel, bindings }] of steps.entries()) {
         if (performance.now() > turnEnd) {
@@ -41,6 +42,7 @@ export function openReference(host: Host): Backend<Uint8Array, Kernel, BoundKern
         evaluateKernel(kernel, bindings, rowCount(kernel.rows, dims));
         if (times) times[index] = performance.now() - started;
       }
+      copyInHost(after, view);
       for (const { source, target } of reads) target.set(view(source));
     },
     async dispose() {},

@@ -2,7 +2,8 @@ import type { DeviceProfile } from "../../host/profile.js";
 import { stepsOf } from "../../planner/program.js";
 import type { Placement } from "../placement.js";
 import type { Seat } from "../seat.js";
-import type { GenerationResult, ReplySink } from "./reply.js";
+import type { TierStats } from "../weights/mover.js";
+import type { GenerationResult, GenerationStats, ReplySink } from "./reply.js";
 import type { Choice } from "./sequence.js";
 import type { GenerateOptions, Settings } from "./settings.js";
 import type { TextStream } from "./text-stream.js";
@@ -101,18 +102,31 @@ class Decoder {
     const { prompt, settings, options, checkpoint } = this.#job;
     const { sequence } = seat;
     const all = [...prompt, ...this.tokens];
-    const chunk = sequence.variant("prefill").dims.rows;
+    const chunk = sequence.stepTokens("prefill");
     this.cachedTokens = sequence.truncateFor(all, options.reuse);
     for (let start = this.cachedTokens; ; start += chunk) {
       checkpoint();
       const tokens = all.slice(start, start + chunk);
       const sampling = start + chunk >= all.length ? settings : undefined;
       const choice = await this.prefill.measure(seat, tokens.length, () =>
-        sequence.step("prefill", tokens, sampling, { logits: options.logits }),
+        sequence.step("prefill", tokens, sampling, { logits: options.logits, checkpoint }),
       );
       if (choice) return choice;
     }
   }
+}
+
+type TierTotals = Pick<GenerationStats, "residency" | "expert_cache">;
+
+function tierStats({ tiers: { layers, experts } }: Seat, earlier: TierTotals = {}): TierTotals {
+  const since = (now: TierStats, then: TierStats | undefined): TierStats =>
+    Object.fromEntries(
+      Object.entries(now).map(([key, value]) => [key, value - (then?.[key as keyof TierStats] ?? 0)]),
+    ) as never;
+  return {
+    ...(layers && { residency: since(layers.stats, earlier.residency) }),
+    ...(experts && { expert_cache: since(experts.stats, earlier.expert_cache) }),
+  };
 }
 
 export async function generate(
@@ -123,6 +137,7 @@ export async function generate(
   const { settings, text: stream } = job;
   const decoder = new Decoder(placement, job);
   const { tokens, prefill, decode } = decoder;
+  const started = { seat: placement.seat, ...tierStats(placement.seat) };
   let firstLogits: Float32Array | undefined;
   let text = "";
   let finish: GenerationResult["finish_reason"] | undefined;
@@ -161,6 +176,7 @@ export async function generate(
       cached_prompt_tokens: decoder.cachedTokens,
       device_peak_bytes: peakBytes,
       device_weight_peak_bytes: peakWeightBytes,
+      ...tierStats(placement.seat, placement.seat === started.seat ? started : {}),
       ranks: [{ rank: 0, device_weight_peak_bytes: peakWeightBytes }],
     },
   };

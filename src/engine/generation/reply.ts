@@ -1,6 +1,7 @@
 import type { DeviceSpec } from "../../host/profile.js";
 import type { Fallback } from "../fallback.js";
 import type { RunRecord } from "../record/schema.js";
+import type { TierStats } from "../weights/mover.js";
 
 export interface GenerationStats {
   readonly prefill_tokens_per_second: number;
@@ -10,6 +11,9 @@ export interface GenerationStats {
   readonly cached_prompt_tokens: number;
   readonly device_peak_bytes: number;
   readonly device_weight_peak_bytes: number;
+  /** If layers are streamed: what this call did with them. */
+  readonly residency?: Readonly<TierStats>;
+  readonly expert_cache?: Readonly<TierStats>;
   readonly ranks: readonly { readonly rank: number; readonly device_weight_peak_bytes: number }[];
 }
 

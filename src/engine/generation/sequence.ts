@@ -4,7 +4,8 @@ import { invariant, PlanrunError } from "../../host/errors.js";
 import type { Phase } from "../../host/profile.js";
 import type { Variant } from "../../planner/program.js";
 import type { Retention } from "../../planner/retention.js";
-import type { Executor, KernelListener, RunRequest } from "../executor.js";
+import type { Executor } from "../executor.js";
+import type { KernelListener, Results, RunRequest } from "../pass.js";
 import type { Activation } from "./reply.js";
 import type { GenerateOptions, Sampling } from "./settings.js";
 
@@ -20,9 +21,9 @@ export interface Choice {
 export interface StepOptions {
   readonly logits?: boolean;
   readonly onKernel?: KernelListener;
+  /** May throw between the stages of a step. */
+  readonly checkpoint?: () => void;
 }
-
-type Results = Record<string, TensorValue>;
 
 const OWN_OUTPUTS = ["next_tokens", "logits", "log_probabilities"];
 
@@ -102,6 +103,12 @@ export class Sequence {
     return joined.length > 0 ? Object.fromEntries(joined) : undefined;
   }
 
+  /** The most tokens of one step. Where layers are streamed, that is several chunks, which take each layer together. */
+  stepTokens(phase: Phase): number {
+    const { dims, carry } = this.variant(phase);
+    return dims.rows * (carry?.length ?? 1);
+  }
+
   /** Appends tokens in one step. With `sampling`, it also chooses the token that follows them. */
   async step(
     phase: Phase,
@@ -111,10 +118,20 @@ export class Sequence {
   ): Promise<Choice | undefined> {
     await this.#reach(this.#tokens.length + tokens.length);
     const outputs = ["next_tokens", ...(options.logits ? ["logits"] : []), ...this.#inspected.keys()];
-    const results = await this.#run(phase, tokens, sampling, { outputs, onKernel: options.onKernel });
-    for (const [name, steps] of this.#inspected) steps.push(results[name]);
+    const variant = this.variant(phase);
+    const requests: RunRequest[] = [];
+    for (let start = 0, { rows } = variant.dims; start < tokens.length; start += rows) {
+      const request = this.#request(
+        tokens.slice(start, start + rows),
+        start,
+        start + rows < tokens.length ? undefined : sampling,
+      );
+      requests.push({ ...request, outputs, onKernel: options.onKernel });
+    }
+    const results = await this.#executor.runTogether(variant, requests, options.checkpoint);
+    for (const [name, steps] of this.#inspected) steps.push(...results.map((chunk) => chunk[name]));
     this.#append(phase, tokens);
-    return sampling && this.#choiceOf(results);
+    return sampling && this.#choiceOf(results[results.length - 1]);
   }
 
   /**
@@ -131,7 +148,12 @@ export class Sequence {
     while (this.#inFlight.length < wanted) {
       const feed = this.#inFlight.length > 0 ? { output: "next_tokens", input: "tokens" } : undefined;
       const lane = (length + this.#inFlight.length) % lanes.length;
-      const results = this.#run("decode", [token], sampling, { outputs: ["next_tokens"], lane, feed });
+      const results = this.#executor.run(this.variant("decode"), {
+        ...this.#request([token], this.#inFlight.length, sampling),
+        outputs: ["next_tokens"],
+        lane,
+        feed,
+      });
       // Its failure is met when it is waited for.
       results.catch(() => {});
       this.#inFlight.push(results);
@@ -157,7 +179,7 @@ export class Sequence {
     const { log_probabilities } = await this.#executor.run(this.variant("prefill"), {
       dims: { rows: tokens.length, outputs: tokens.length },
       inputs: {
-        ...this.#rowInputs(tokens),
+        ...this.#rowInputs(tokens, 0),
         output_rows: Int32Array.from(tokens.keys()),
         targets: Int32Array.from(targets),
       },
@@ -166,13 +188,9 @@ export class Sequence {
     return log_probabilities.data as Float32Array;
   }
 
-  #run(
-    phase: Phase,
-    tokens: readonly number[],
-    sampling: Sampling | undefined,
-    request: Omit<RunRequest, "inputs">,
-  ): Promise<Results> {
-    const rows = this.#rowInputs(tokens);
+  /** For tokens that lie `ahead` of those that it holds. */
+  #request(tokens: readonly number[], ahead: number, sampling: Sampling | undefined): RunRequest {
+    const rows = this.#rowInputs(tokens, ahead);
     const last = tokens.length - 1;
     const draw = sampling && {
       ...sampling,
@@ -183,8 +201,7 @@ export class Sequence {
       seedHigh: Math.floor(sampling.seed / 2 ** 32),
     };
     this.steps++;
-    return this.#executor.run(this.variant(phase), {
-      ...request,
+    return {
       dims: { rows: tokens.length, outputs: draw ? 1 : 0 },
       inputs: {
         ...rows,
@@ -192,7 +209,7 @@ export class Sequence {
         draws: Int32Array.from(draw ? DRAW_FIELDS.map((field) => draw[field]) : []),
         settings: Float32Array.from(draw ? SETTING_FIELDS.map((field) => draw[field]) : []),
       },
-    });
+    };
   }
 
   #choiceOf({ next_tokens, logits }: Results): Choice {
@@ -219,7 +236,7 @@ export class Sequence {
     const { longAfter } = this.#retention;
     if (this.#horizon <= longAfter && length > longAfter) {
       const held = [...this.#tokens];
-      const chunk = this.variant("prefill").dims.rows;
+      const chunk = this.stepTokens("prefill");
       this.truncateFor(held, "none");
       this.#horizon = length;
       for (let start = 0; start < held.length; start += chunk)
@@ -229,8 +246,8 @@ export class Sequence {
   }
 
   /** Counts the rows as written from now, since a step that fails may have changed the state. */
-  #rowInputs(tokens: readonly number[]): Record<string, Int32Array> {
-    const start = this.#tokens.length + this.#inFlight.length;
+  #rowInputs(tokens: readonly number[], ahead: number): Record<string, Int32Array> {
+    const start = this.#tokens.length + ahead;
     this.#written = Math.max(this.#written, start + tokens.length);
     return {
       tokens: Int32Array.from(tokens),

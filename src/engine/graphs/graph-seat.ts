@@ -10,7 +10,7 @@ import type { Candidate } from "../../validate/chain.js";
 import { Device } from "../device.js";
 import { Executor } from "../executor.js";
 import { RegionSet } from "../region-set.js";
-import { WeightStore } from "../weight-store.js";
+import { WeightStore } from "../weights/store.js";
 
 /** A graph on one device: one copy of its params, one workspace, and an executor for each role and shape that it has met. */
 export class GraphSeat {

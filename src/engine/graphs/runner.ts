@@ -6,7 +6,7 @@ import type { DeviceProfile } from "../../host/profile.js";
 import type { Program } from "../../planner/program.js";
 import type { Device } from "../device.js";
 import { Executor } from "../executor.js";
-import { WeightStore } from "../weight-store.js";
+import { WeightStore } from "../weights/store.js";
 
 /** What makes a runner's Programs, which all have the template's slots. */
 export interface ProgramSource {

@@ -113,6 +113,7 @@ async function seatFor(
     device_policy: null,
     device_profile: null,
     generation: null,
+    prepared_checkpoint_cache: null,
     required_device_capabilities: null,
   };
   const plan = ExecutionPlan.parse(JSON.stringify({ ...record.plan, ...settled }), { file: "the record's plan" });
@@ -135,7 +136,7 @@ async function seatFor(
     throw new PlanrunError("device_unavailable", findings.map(({ message }) => message).join("; "), {
       hint: "--device replays on another device",
     });
-  return loadSeat(host, data, model, chosen, options);
+  return loadSeat(host, plan, model, chosen, options);
 }
 
 /** This run's choices, up to the first that is not the record's. */

@@ -77,6 +77,13 @@ const routed_linear: Op<Omit<Routing, "experts" | "held"> & { experts: Dim; held
   },
 };
 
+/** The same for cached experts. The weight is one expert's matrix, and the host gives each run a place in a bank of them. */
+const banked_linear: typeof routed_linear = {
+  ...routed_linear,
+  common: undefined,
+  infer: (inputs, attrs) => routed_linear.infer(inputs, { ...attrs, width: inputs[1].shape[0] }),
+};
+
 /** `linear` of each of a stack of x [count, rows, depth] with its own weight [count, width, depth], as experts with fixed routes. */
 export function stackedLinear(graph: GraphBuilder, x: Tensor, weight: Tensor): Tensor {
   const [[count, rows, depth], [, width]] = [x.shape, weight.shape];
@@ -127,4 +134,4 @@ const mix_routes: Op<NoAttrs> = {
   },
 };
 
-export const expertOps = { route, routed_linear, mix_routes };
+export const expertOps = { route, routed_linear, banked_linear, mix_routes };

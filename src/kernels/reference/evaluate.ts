@@ -1,13 +1,14 @@
-import { elementReader, view } from "../../graph/codec.js";
+import { type ElementReader, elementReader, view } from "../../graph/codec.js";
 import { storedBytes } from "../../graph/format.js";
+import type { RouteField } from "../../graph/ops/experts.js";
 import { BYTE_GROUP, byteEntryOf, CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
 import { range } from "../code.js";
 import {
   type AttentionKernel,
   type Body,
+  expertRows,
   type KernelDescription,
   type LinearKernel,
-  matrixRows,
   type SampleKernel,
 } from "../kernel.js";
 import { chooseToken, type Draw, survey } from "../sampling.js";
@@ -29,33 +30,42 @@ function prepareBody(body: Body, memory: Memory): [Interpreter, () => void] {
   return [interpreter, store];
 }
 
-/** The rows that multiply each matrix: all of them, or for experts, the pairs that chose it. */
-function rowsByMatrix({ routing }: LinearKernel, rows: number, memory: Memory): number[][] {
-  if (!routing) return [range(rows)];
-  const choice = (pair: number): number => memory.read[routing.routes](routeField(pair, "choice"));
-  return range(routing.held).map((expert) => range(rows).filter((pair) => choice(pair) === routing.first + expert));
+/** Each matrix with the rows that multiply it: all of them, or for experts, a run of pairs. */
+function rowsByMatrix({ routing, operands }: LinearKernel, rows: number, memory: Memory): [number, number[]][] {
+  if (!routing) return [[0, range(rows)]];
+  const field = (row: number, name: RouteField): number => memory.read[routing.routes](routeField(row, name));
+  const held = operands.some(({ stride }) => stride) ? Number.POSITIVE_INFINITY : routing.held;
+  return range(Math.min(rows, routing.experts)).flatMap((run): [number, number[]][] => {
+    const [matrix, start, end] = [field(run, "expert") - routing.first, field(run, "start"), field(run, "end")];
+    return matrix >= 0 && matrix < held && end > start
+      ? [[matrix, range(end - start).map((at) => field(start + at, "pair"))]]
+      : [];
+  });
 }
 
 function runLinear(kernel: LinearKernel, rows: number, memory: Memory): void {
   const { operands, routing } = kernel;
   const depth = operands[kernel.input].columns;
-  const decodeRow = (operand: number, row: number, into: Float64Array): Float64Array => {
-    for (let k = 0; k < depth; k++) into[k] = memory.read[operand](row * depth + k);
+  const decodeRow = (read: ElementReader, row: number, into: Float64Array): Float64Array => {
+    for (let k = 0; k < depth; k++) into[k] = read(row * depth + k);
     return into;
   };
   const inputs = range(rows).map((row) =>
-    decodeRow(kernel.input, Math.floor(row / (routing?.pairsPerInput ?? 1)), new Float64Array(depth)),
+    decodeRow(memory.read[kernel.input], Math.floor(row / (routing?.pairsPerInput ?? 1)), new Float64Array(depth)),
   );
-  const matrices = [...rowsByMatrix(kernel, rows, memory).entries()].filter(([, own]) => own.length > 0);
+  const matrices = rowsByMatrix(kernel, rows, memory);
   for (const { columns, taps, body } of kernel.sections) {
     const [item, store] = prepareBody(body, memory);
     const locate = item.evaluator(taps.map(({ weightRow }) => weightRow));
     const weights = taps.map(() => new Float64Array(depth));
     for (const [matrix, own] of matrices) {
+      const readers = taps.map(({ operand }) =>
+        elementReader(operands[operand], memory.bytes[operand].subarray(matrix * (operands[operand].stride ?? 0))),
+      );
       for (item.column = 0; item.column < columns; item.column++) {
         locate();
         for (const [tap, { operand, weightRow }] of taps.entries())
-          decodeRow(operand, matrix * matrixRows(kernel, operand) + item.values[weightRow], weights[tap]);
+          decodeRow(readers[tap], matrix * expertRows(kernel, operand) + item.values[weightRow], weights[tap]);
         for (const row of own) {
           item.row = row;
           for (const [tap, weight] of weights.entries()) {
@@ -146,7 +156,10 @@ export function evaluateKernel(
 ): void {
   const { operands } = kernel;
   const bytes = operands.map((operand) =>
-    bindings[operand.binding].subarray(operand.offset, operand.offset + storedBytes(operand)),
+    bindings[operand.binding].subarray(
+      operand.offset,
+      operand.stride ? undefined : operand.offset + storedBytes(operand),
+    ),
   );
   const memory = { operands, bytes, read: operands.map((operand, index) => elementReader(operand, bytes[index])) };
   if (kernel.kind === "linear") runLinear(kernel, rows, memory);

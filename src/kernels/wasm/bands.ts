@@ -1,6 +1,6 @@
 import { BAND_ROWS, isPacked } from "../../graph/format.js";
 import { range } from "../code.js";
-import { type LinearKernel, matrixRows, type Section } from "../kernel.js";
+import { expertRows, type LinearKernel, type Section } from "../kernel.js";
 import { Interpreter } from "../reference/scalar.js";
 
 /** One of the dot products of four neighbouring columns. */
@@ -56,7 +56,7 @@ export function planBands({ taps, body, ...section }: Section, kernel: LinearKer
       first + place.lane >= columns || (sameBand(place, bands[band], first) && rowAt(place, first) % BAND_ROWS === row)
     );
   };
-  const expertsAlign = !routing || taps.every(({ operand }) => matrixRows(kernel, operand) % BAND_ROWS === 0);
+  const expertsAlign = !routing || taps.every(({ operand }) => expertRows(kernel, operand) % BAND_ROWS === 0);
   const isRegular =
     expertsAlign && range(Math.ceil(columns / 4)).every((four) => all.every((place) => holds(place, 4 * four)));
   return isRegular

@@ -1,7 +1,7 @@
 import { BAND_ROWS, type DenseFormat, elementBytes, isPacked, type PackedFormat } from "../../graph/format.js";
 import { invariant } from "../../host/errors.js";
 import { type Lines, range } from "../code.js";
-import { type LinearKernel, matrixRows, type Section, weightFormats } from "../kernel.js";
+import { expertRows, type LinearKernel, type Section, weightFormats } from "../kernel.js";
 import { stagingOf } from "../staging.js";
 import { type BandPlan, type Place, planBands } from "./bands.js";
 import { laneOfRow, readEight, vectorOf } from "./decode.js";
@@ -127,7 +127,7 @@ function writeSection(
     taps.map(({ operand, weightRow }, tap) =>
       set(
         `weight_row${tap}_${lane}`,
-        add(locate.lane(weightRow, 0), routing ? mul(get("expert"), matrixRows(kernel, operand)) : 0),
+        add(locate.lane(weightRow, 0), expertRows(kernel, operand) && mul(get("expert"), expertRows(kernel, operand))),
       ),
     ),
   ]);
@@ -185,7 +185,9 @@ function locateRows(module: WasmModule, { routing }: LinearKernel, block: string
     ];
   return [
     set("expert", add(loadRouteField(module, routing.routes, block, "expert"), -routing.first)),
-    when(op("i32.ge_u", get("expert"), routing.held), "(return)"),
+    module.operands.some(({ stride }) => stride)
+      ? `(global.set ${module.place()} ${get("expert")})`
+      : when(op("i32.ge_u", get("expert"), routing.held), "(return)"),
     set("start_row", loadRouteField(module, routing.routes, block, "start")),
     set("end_row", loadRouteField(module, routing.routes, block, "end")),
   ];

@@ -148,8 +148,15 @@ export class WasmModule {
 
   /** The address of a byte of an operand. */
   address(operand: number, bytes: Term): string {
-    const { binding, offset } = this.operands[operand];
-    return add(add(`(global.get $base${binding})`, offset), bytes);
+    const { binding, offset, stride } = this.operands[operand];
+    const start = add(`(global.get $base${binding})`, offset);
+    return add(stride ? add(start, mul(`(global.get ${this.place()})`, stride)) : start, bytes);
+  }
+
+  /** The global that says which place of a bank the operands with a stride are read from. */
+  place(): string {
+    this.#declarations.set("place", "(global $place (mut i32) (i32.const 0))");
+    return "$place";
   }
 
   /** A load from, or with `value` a store to, an address within an operand. */

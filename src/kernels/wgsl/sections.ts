@@ -1,6 +1,6 @@
 import type { RouteField } from "../../graph/ops/experts.js";
 import { code, type Lines } from "../code.js";
-import { type LinearKernel, matrixRows, weightOperands } from "../kernel.js";
+import { expertRows, type LinearKernel, weightOperands } from "../kernel.js";
 import { loadRouteField } from "./route.js";
 import { evaluate, runBody } from "./scalar.js";
 import { Shader, type WgslKernel } from "./shader.js";
@@ -38,7 +38,7 @@ export function declareSection(shader: Shader, kernel: LinearKernel, index: numb
       fn ${name}(item: i32) -> i32 {
         let column = min(item, ${columns - 1});
         ${evaluate(shader, body.code, [weightRow])}
-        return ${routing && `expert * ${matrixRows(kernel, operand)} + `}v${weightRow};
+        return ${expertRows(kernel, operand) > 0 && `expert * ${expertRows(kernel, operand)} + `}v${weightRow};
       }`,
     );
   });
@@ -110,7 +110,7 @@ function eachTileOfRun(
     if (run >= min(rows, ${experts})) { return; }
     expert = ${field("expert")} - ${first};
     let start = ${field("start")};
-    let own = select(0, ${field("end")} - start, expert >= 0 && expert < ${held});
+    let own = select(0, ${field("end")} - start, ${shader.operands.some(({ stride }) => stride) ? "true" : `expert >= 0 && expert < ${held}`});
     ${cell && `if (thread == 0) { ${cell.name} = ${cell.type}(f32(own)); }`}
     let count = ${cell ? `i32(vec4(workgroupUniformLoad(&${cell.name})).x)` : "own"};
     for (var done = 0; done < count; done += ${tileRows}) {

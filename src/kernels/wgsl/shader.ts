@@ -53,8 +53,8 @@ export class Shader {
 
   /** The u32 at `index`, in the array that starts `offset` bytes into an operand. */
   word(operand: number, index: string, offset = 0): string {
-    const { binding, offset: start } = this.operands[operand];
-    const at = start + offset === 0 ? index : `${(start + offset) / 4} + ${index}`;
+    const { binding } = this.operands[operand];
+    const at = this.#indexOf(operand, index, offset, 4);
     if (!this.#wide.has(binding)) return `buffer${binding}[${at}]`;
     const name = `word${binding}`;
     return `${this.declare(name, () => `fn ${name}(index: i32) -> u32 { return buffer${binding}[index >> 2][index & 3]; }`)}(${at})`;
@@ -62,8 +62,13 @@ export class Shader {
 
   /** The vec4<u32> at `index`, likewise. */
   vector(operand: number, index: string, offset = 0): string {
-    const { binding, offset: start } = this.operands[operand];
-    return `buffer${binding}[${start + offset === 0 ? index : `${(start + offset) / 16} + ${index}`}]`;
+    return `buffer${this.operands[operand].binding}[${this.#indexOf(operand, index, offset, 16)}]`;
+  }
+
+  #indexOf(operand: number, index: string, offset: number, unitBytes: number): string {
+    const { offset: start, stride } = this.operands[operand];
+    const at = start + offset === 0 ? index : `${(start + offset) / unitBytes} + ${index}`;
+    return stride ? `expert * ${stride / unitBytes} + ${at}` : at;
   }
 
   /** `body` sees `group` (the workgroup's number), `thread` (within it) and `rows`. */

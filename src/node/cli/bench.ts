@@ -73,6 +73,16 @@ export async function benchCommand(
     console.log(
       `memory      ${formatBytes(stats.device_peak_bytes)} on the device, ${formatBytes(stats.device_weight_peak_bytes)} of it weights`,
     );
+    for (const [label, tier] of [
+      ["layers", stats.residency],
+      ["experts", stats.expert_cache],
+    ] as const) {
+      if (!tier) continue;
+      const moved = `${formatBytes(tier.bytes_from_disk)} from the disk, ${formatBytes(tier.bytes_to_device)} to the device`;
+      console.log(
+        `${label.padEnd(12)}${tier.hits} hits, ${tier.misses} misses, ${moved}, ${tier.stalled_milliseconds.toFixed(0)} ms stalled in a run`,
+      );
+    }
     if (profile) console.log(kernelTable(profile.kernels, profile.ceilings));
   });
 }

@@ -24,7 +24,7 @@ function lowerBlock(step: StepGraph, block: Block, hidden: Tensor): Tensor {
     case "mlp":
       return residual(lowerMlp(step, block, x));
     case "experts":
-      return residual(lowerExperts(step, block, x));
+      return residual(lowerExperts(step, block, x, step.options.cachesExperts));
   }
 }
 

@@ -32,6 +32,15 @@ export class ModelGraph {
     return this.once(`param ${name}`, () => this.graph.param(name, flat, this.#formatOf(weight)));
   }
 
+  /** Any one of a stack of experts. */
+  cachedExpert(weight: Weight): Tensor {
+    return this.graph.leaf(
+      { kind: "param", name: weight.name, cached: true },
+      weight.shape.slice(1),
+      this.#formatOf(weight),
+    );
+  }
+
   once(key: string, create: () => Tensor): Tensor {
     const tensor = this.#shared.get(key) ?? create();
     this.#shared.set(key, tensor);

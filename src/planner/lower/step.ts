@@ -14,6 +14,8 @@ export interface LoweringOptions {
   readonly inspect?: readonly string[];
   /** As a plan's `weight_transformation`. Default: as the checkpoint has them. */
   readonly weightFormat?: Transformation;
+  /** Experts are read from the banks of a cache. */
+  readonly cachesExperts?: boolean;
 }
 
 /** One step of a model under construction, over rows that each have a slot and a position. */

@@ -97,7 +97,7 @@ export function splitLargeMatrices(flow: Dataflow, regionBytes: number): Rewrite
       format,
       shape: [rows, columns],
     } = node;
-    if ((leaf.kind !== "param" && leaf.kind !== "table") || isMutable(leaf)) return undefined;
+    if ((leaf.kind !== "param" && leaf.kind !== "table") || isMutable(leaf) || "cached" in leaf) return undefined;
     const count = rowsPerPart(matrixOf(format, node.shape as number[]), expertRows.get(node) ?? 4, regionBytes);
     if (count === undefined) return undefined;
     const parts = Array.from({ length: Math.ceil((rows as number) / count) }, (_, index) => {

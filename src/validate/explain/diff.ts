@@ -73,6 +73,14 @@ export function diffPlans(before: Side, after: Side): PlanDiff {
     a && b
       ? [
           ...measures.map(([name, label]) => ({ name, label, old: a.memory[name], new: b.memory[name] })),
+          ...(["from_disk", "to_device"] as const)
+            .map((way) => ({
+              name: `${way}_bytes`,
+              label: `moved ${way.replace("_", " the ")} a token`,
+              old: a.tiers.bytes_per_token[way],
+              new: b.tiers.bytes_per_token[way],
+            }))
+            .filter((figure) => figure.old + figure.new > 0),
           {
             name: "dispatches_per_token",
             label: "dispatches a token",

@@ -13,11 +13,12 @@ import { deviceChain } from "../../plan/structure.js";
 import { hostBytes } from "../../planner/host-memory.js";
 import { activationNames } from "../../planner/lower/blocks.js";
 import { contextTokensOf } from "../../planner/plan-model.js";
-import { type Lifetime, type Program, regionBytes, stepsOf } from "../../planner/program.js";
+import { copiesOf, type Lifetime, type Program, regionBytes, stepsOf } from "../../planner/program.js";
 import { transformedFormat } from "../../planner/transformation.js";
 import { reasonOf } from "../chain.js";
 import { workloadOf } from "../stages.js";
 import { demandVariants, reportOf, type ValidatedPlan } from "../validated.js";
+import { type TierReport, tiersOf } from "./tiers.js";
 
 /** What `planrun explain --json` prints. */
 export interface Explanation {
@@ -49,6 +50,7 @@ export interface Explanation {
     /** The lesser of the plan's limit and the device's memory, if either is known. */
     readonly device_limit_bytes: number | null;
   };
+  readonly tiers: TierReport;
   readonly download_bytes: number;
   readonly dispatches_per_token: number;
   readonly weights: readonly { readonly format: string; readonly tensors: number; readonly bytes: number }[];
@@ -101,7 +103,9 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
     lifetimes: variant.lifetimes,
   }));
   const decode = (variants.find(({ phase }) => phase === "decode") ?? variants[0]).schedule;
-  const pieces = program.slots.flatMap((slot) => slot.pieces).filter(({ leaf }) => leaf.kind === "param");
+  const pieces = program.slots
+    .flatMap((slot) => slot.pieces.map((piece) => ({ ...piece, rows: piece.rows * copiesOf(program, slot) })))
+    .filter(({ leaf }) => leaf.kind === "param");
   const floats =
     hir?.blocks
       .flatMap(weightsOf)
@@ -140,6 +144,7 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
       disk_bytes: model.weightFiles.reduce((sum, { size }) => sum + size, 0),
       device_limit_bytes: Number.isFinite(limit) ? limit : null,
     },
+    tiers: tiersOf(program),
     download_bytes: await downloadBytes(model),
     dispatches_per_token: decode.length,
     weights: groupBy(pieces, ({ format }) => formatName(format)).map(([format, group]) => ({

@@ -1,6 +1,7 @@
 import { deviceName } from "../../host/profile.js";
 import { formatBytes, printable } from "../../host/text.js";
 import { type Explanation, foldSchedule, MEMORY_KINDS, variantLabel } from "./explanation.js";
+import { tierRows } from "./tiers.js";
 
 /** The facts that head both the text and the page. */
 export function summaryRows({
@@ -11,6 +12,7 @@ export function summaryRows({
   download_bytes,
   dispatches_per_token,
   digest,
+  tiers,
 }: Explanation): [string, string][] {
   const size =
     model.parameters >= 1e9
@@ -30,6 +32,7 @@ export function summaryRows({
         ]
       : ["context", `${model.context_tokens} tokens`],
     ["dispatches", `${dispatches_per_token} a ${model.dims ? "run" : "token"}`],
+    ...tierRows(tiers),
     ["download", download_bytes === 0 ? "nothing" : formatBytes(download_bytes)],
     ["plan digest", digest.slice(0, 16)],
   ];

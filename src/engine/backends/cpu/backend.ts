@@ -7,7 +7,7 @@ import { evaluateKernel } from "../../../kernels/reference/evaluate.js";
 import { generateWasm, hotBinding } from "../../../kernels/wasm/index.js";
 import { accessorSource, type WasmPhase } from "../../../kernels/wasm/module.js";
 import type { Region } from "../../../planner/program.js";
-import type { Backend, BufferRange, Read, SubmitOptions } from "../backend.js";
+import { type Backend, type BufferRange, copyInHost, type Read, type SubmitOptions } from "../backend.js";
 import { Banks, type CpuBuffer } from "./banks.js";
 import type { Task } from "./board.js";
 import { ThreadPool } from "./pool.js";
@@ -131,12 +131,12 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
     steps: readonly BoundKernel[],
     dims: Int32Array,
     reads: readonly Read<CpuBuffer>[],
-    { times }: SubmitOptions<CpuBuffer>,
+    { times, before, after }: SubmitOptions<CpuBuffer>,
   ): Promise<void> {
     const { pool, banks } = this.#live();
     const view = ({ buffer, offset, bytes }: BufferRange<CpuBuffer>): Uint8Array => banks.view(buffer, offset, bytes);
     const tasks: Task[] = [];
-    await pool.yieldTurn();
+    copyInHost(before, view);
     for (let index = 0; index < steps.length; index++) {
       const step = steps[index];
       const rows = rowCount(step.kernel.rows, dims);
@@ -149,6 +149,7 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
       if (times) times[index] = performance.now() - (started as number);
     }
     await pool.run(tasks);
+    copyInHost(after, view);
     for (const { source, target } of reads) target.set(view(source));
   }
 

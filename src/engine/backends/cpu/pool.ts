@@ -16,8 +16,8 @@ import {
 import { Instances, type SetupMessage } from "./instances.js";
 import type { WorkerMessage } from "./worker.js";
 
-/** The longest that the calling thread works before it lets the event loop turn, in milliseconds. */
-const TURN = 10;
+/** The longest that the calling thread works before it lets the event loop turn, in milliseconds. Reads of weights go on at each turn. */
+const TURN = 1;
 
 /** Runs kernels on the calling thread and `threads - 1` workers. With one thread it uses no shared memory. */
 export class ThreadPool {
@@ -60,13 +60,15 @@ export class ThreadPool {
   }
 
   async run(tasks: readonly Task[]): Promise<void> {
+    if (this.#failure) throw this.#failure;
+    if (performance.now() > this.#turnEnd) await this.#yieldTurn();
     if (!this.#shared) return this.#runAlone(tasks);
     const { board, claimant } = this.#shared;
     for (let start = 0; start < tasks.length; start += MAX_PHASES) {
       post(board, tasks.slice(start, start + MAX_PHASES));
       for (let idle = 1; !isFinished(board); idle++) {
         if ((claimant.runOne(board[MESSAGES]) || idle % 64 === 0) && performance.now() > this.#turnEnd)
-          await this.yieldTurn();
+          await this.#yieldTurn();
       }
       if (Atomics.load(board, FAILED)) this.#fail(claimant.error ?? "a trap on another thread");
     }
@@ -90,12 +92,12 @@ export class ThreadPool {
         } catch (error) {
           this.#fail(error);
         }
-        if (performance.now() > this.#turnEnd) await this.yieldTurn();
+        if (performance.now() > this.#turnEnd) await this.#yieldTurn();
       }
     }
   }
 
-  async yieldTurn(): Promise<void> {
+  async #yieldTurn(): Promise<void> {
     await this.#host.yieldToEventLoop();
     if (this.#failure) throw this.#failure;
     this.#turnEnd = performance.now() + TURN;

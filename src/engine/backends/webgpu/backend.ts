@@ -5,7 +5,7 @@ import { formatBytes } from "../../../host/text.js";
 import { type Kernel, rowCount } from "../../../kernels/kernel.js";
 import { generateWgsl } from "../../../kernels/wgsl/index.js";
 import type { Region } from "../../../planner/program.js";
-import type { Backend, BufferRange, Read, SubmitOptions } from "../backend.js";
+import type { Backend, BufferRange, Copy, Read, SubmitOptions } from "../backend.js";
 import { MOST_TIMED_STEPS, StepTimer } from "./timer.js";
 import { COMPUTE_STAGE, MAP_READ, USAGES } from "./usage.js";
 
@@ -108,11 +108,12 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
     steps: readonly BoundPipeline[],
     dims: Int32Array,
     reads: readonly Read<GPUBuffer>[],
-    { copy, times }: SubmitOptions<GPUBuffer>,
+    { before = [], after = [], times }: SubmitOptions<GPUBuffer>,
   ): Promise<void> {
     if (times) {
+      if (before.length > 0) await this.submit([], dims, [], { before });
       await this.#time(steps, dims, times);
-      return this.submit([], dims, reads, {});
+      return this.submit([], dims, reads, { after });
     }
     const staged = reads.map(({ source, staging, target }) => ({
       source,
@@ -126,11 +127,11 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
 
     await this.#checked("device_error", "running a step", () => {
       const encoder = this.#device.createCommandEncoder();
-      if (copy) {
-        const { source, target } = copy;
-        encoder.copyBufferToBuffer(source.buffer, source.offset, target.buffer, target.offset, target.bytes);
-      }
+      const copy = ({ source, target }: Copy<GPUBuffer>): void =>
+        void encoder.copyBufferToBuffer(source.buffer, source.offset, target.buffer, target.offset, target.bytes);
+      before.forEach(copy);
       this.#encode(encoder.beginComputePass(), steps, dims);
+      after.forEach(copy);
       for (const { source, buffer, offset } of staged)
         encoder.copyBufferToBuffer(source.buffer, source.offset, buffer, offset, source.bytes);
       this.#device.queue.submit([encoder.finish()]);

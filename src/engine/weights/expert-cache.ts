@@ -1,0 +1,197 @@
+import { ROUTE_FIELDS } from "../../graph/ops/experts.js";
+import { sum } from "../../host/numbers.js";
+import type { Phase } from "../../host/profile.js";
+import type { ExpertCaching, ExpertPool, Slot } from "../../planner/program.js";
+import type { RegionSet } from "../region-set.js";
+import { memorySink } from "./convert.js";
+import { allDone, emptyStats, type Mover } from "./mover.js";
+import { Places, Usage } from "./places.js";
+
+const [EXPERT, START, END] = (["expert", "start", "end"] as const).map((field) => ROUTE_FIELDS.indexOf(field));
+
+/** An expert that a step chose, its run of pairs, and once it has one, its place in a bank. */
+interface Need {
+  readonly item: number;
+  readonly expert: number;
+  readonly start: number;
+  readonly end: number;
+  bank: number;
+  place: number;
+  isAbsent: boolean;
+}
+
+interface Pool extends ExpertPool {
+  readonly device: Places;
+  readonly host: Places;
+  readonly hostCopies: Uint8Array[];
+}
+
+function needsOf(routes: Float32Array, experts: number, firstItem: number): Need[] {
+  const needs: Need[] = [];
+  for (
+    let at = 0;
+    at < routes.length && needs.length < experts && routes[at + END] > routes[at + START];
+    at += ROUTE_FIELDS.length
+  ) {
+    const expert = routes[at + EXPERT];
+    needs.push({
+      item: firstItem + expert,
+      expert,
+      start: routes[at + START],
+      end: routes[at + END],
+      bank: 0,
+      place: 0,
+      isAbsent: true,
+    });
+  }
+  return needs;
+}
+
+/** Leaves these runs alone in the table, each naming its place. */
+function withRuns(table: Float32Array, runs: readonly Need[]): Float32Array {
+  for (let at = 0, row = 0; at < table.length; at += ROUTE_FIELDS.length, row++) {
+    const run = runs.at(row);
+    table[at + EXPERT] = run?.place ?? 0;
+    table[at + START] = run?.start ?? 0;
+    table[at + END] = run?.end ?? 0;
+  }
+  return table;
+}
+
+/**
+ * Keeps routed experts on the device and in host memory. Kernels read an expert where the cache has it, so a hit moves
+ * nothing. Which experts stay depends on their uses alone, never on the cache's size, so a larger one holds all that a smaller does.
+ */
+export class ExpertCache {
+  readonly stats = emptyStats();
+  readonly #layers: ExpertCaching["layers"];
+  readonly #firstItems: readonly number[];
+  readonly #pools: readonly Pool[];
+  readonly #usage: Usage;
+  readonly #slots: readonly Slot[];
+  readonly #regions: RegionSet;
+  readonly #mover: Mover;
+
+  constructor({ layers, pools, policy }: ExpertCaching, slots: readonly Slot[], regions: RegionSet, mover: Mover) {
+    const counts = layers.map(({ experts }) => experts);
+    const usage = new Usage(sum(counts), policy);
+    this.#layers = layers;
+    this.#firstItems = counts.map((_, layer) => sum(counts.slice(0, layer)));
+    this.#pools = pools.map((pool) => ({
+      ...pool,
+      device: new Places(sum(pool.banks.map(({ places, scratch }) => (scratch ? 0 : places))), usage),
+      host: new Places(pool.hostPlaces, usage),
+      hostCopies: [],
+    }));
+    this.#usage = usage;
+    this.#slots = slots;
+    this.#regions = regions;
+    this.#mover = mover;
+  }
+
+  /** Calls `compute` until each expert that these routes chose has been in one call's table. */
+  async run(
+    layer: number,
+    routes: Float32Array,
+    phase: Phase,
+    compute: (bank: number, routes: Float32Array) => Promise<void>,
+  ): Promise<void> {
+    const pool = this.#pools[this.#layers[layer].pool];
+    const needs = needsOf(routes, this.#layers[layer].experts, this.#firstItems[layer]);
+    this.#usage.record(needs.map(({ item }) => item));
+    const staying = new Set(
+      needs
+        .map(({ item }) => item)
+        .sort((a, b) => this.#usage.compare(b, a))
+        .slice(0, pool.device.count),
+    );
+    // Hits run first, since one that is not staying gives up its place.
+    const isHit = ({ item }: Need): boolean => pool.device.find(item) !== undefined;
+    const waiting = [...needs.filter(isHit), ...needs.filter((need) => !isHit(need))];
+    while (waiting.length > 0) {
+      const round = this.#nextRound(pool, waiting, staying, pool.round[phase]);
+      await this.#fetch(
+        layer,
+        pool,
+        round.filter(({ isAbsent }) => isAbsent),
+      );
+      for (const bank of new Set(round.map((seated) => seated.bank)))
+        await compute(
+          bank,
+          withRuns(
+            routes,
+            round.filter((seated) => seated.bank === bank),
+          ),
+        );
+    }
+  }
+
+  /** Takes from `waiting` as many as have a place now. */
+  #nextRound({ device, banks }: Pool, waiting: Need[], staying: ReadonlySet<number>, most: number): Need[] {
+    const round: Need[] = [];
+    const isNeeded = (item: number): boolean => staying.has(item) || round.some((seated) => seated.item === item);
+    const [perBank, scratch] = [banks[0].places, banks.length - 1];
+    while (waiting.length > 0 && round.length < most) {
+      const need = waiting[0];
+      const found = device.find(need.item);
+      need.isAbsent = found === undefined;
+      if (need.isAbsent && !staying.has(need.item)) {
+        need.bank = scratch;
+        need.place = round.filter(({ bank }) => bank === scratch).length;
+        if (need.place === banks[scratch].places) break;
+      } else {
+        const admitted = need.isAbsent ? device.admit(need.item, isNeeded) : undefined;
+        const place = found ?? admitted?.place;
+        if (place === undefined) break;
+        if (admitted?.evicted) this.stats.evictions++;
+        need.bank = Math.floor(place / perBank);
+        need.place = place % perBank;
+      }
+      this.stats[need.isAbsent ? "misses" : "hits"]++;
+      round.push(waiting.shift() as Need);
+    }
+    return round;
+  }
+
+  async #fetch(layer: number, pool: Pool, absent: readonly Need[]): Promise<void> {
+    if (absent.length === 0) return;
+    const started = performance.now();
+    const slots = this.#layers[layer].slots.map((index) => this.#slots[index]);
+    const isNeeded = (item: number): boolean => absent.some((seated) => seated.item === item);
+    const fetches = absent.map((seated) =>
+      this.#fetchOne(slots, pool, seated, isNeeded).catch((error: unknown) => {
+        for (const places of [pool.device, pool.host]) places.remove(seated.item);
+        throw error;
+      }),
+    );
+    await allDone(fetches);
+    this.stats.stalled_milliseconds += performance.now() - started;
+  }
+
+  async #fetchOne(
+    slots: readonly Slot[],
+    pool: Pool,
+    { item, expert, bank, place }: Need,
+    isNeeded: (item: number) => boolean,
+  ): Promise<void> {
+    const { stats } = this;
+    const { host, hostCopies, placeBytes, banks } = pool;
+    const sinks = slots.map(({ offset, bytes }) =>
+      this.#regions.sink({ region: banks[bank].region, offset: place * placeBytes + offset, bytes }),
+    );
+    const bytes = sum(slots.map((slot) => slot.bytes));
+    const found = host.find(item);
+    const admitted = found === undefined ? host.admit(item, isNeeded) : undefined;
+    const at = found ?? admitted?.place;
+    stats.bytes_to_device += bytes;
+    if (found === undefined) stats.bytes_from_disk += bytes;
+    if (host.count > 0) stats[found === undefined ? "host_misses" : "host_hits"]++;
+    if (admitted?.evicted) stats.host_evictions++;
+    if (at === undefined) return allDone(slots.map((slot, index) => this.#mover.read(slot, expert, sinks[index])));
+
+    hostCopies[at] ??= new Uint8Array(placeBytes);
+    const parts = slots.map((slot) => hostCopies[at].subarray(slot.offset, slot.offset + slot.bytes));
+    if (admitted) await allDone(slots.map((slot, index) => this.#mover.read(slot, expert, memorySink(parts[index]))));
+    await allDone(parts.map((part, index) => this.#mover.upload(part, sinks[index])));
+  }
+}

@@ -1,0 +1,77 @@
+import { type DenseFormat, elementBytes, roundUp } from "../../graph/format.js";
+import type { LazyParam } from "../../graph/param.js";
+import type { Host } from "../../host/host.js";
+import type { Slot } from "../../planner/program.js";
+import { Queue } from "../queue.js";
+import { Converter, firstRowOf, type Sink } from "./convert.js";
+import { isPlain, type PreparedWeights } from "./prepared.js";
+
+/** What one cache of weights has done. */
+export interface TierStats {
+  /** Times that the device had what a step needed, and did not. */
+  hits: number;
+  misses: number;
+  evictions: number;
+  /** The same for host memory, on the device's misses. */
+  host_hits: number;
+  host_misses: number;
+  host_evictions: number;
+  bytes_from_disk: number;
+  bytes_to_device: number;
+  /** How long steps waited for weights. */
+  stalled_milliseconds: number;
+}
+
+export function emptyStats(): TierStats {
+  return {
+    hits: 0,
+    misses: 0,
+    evictions: 0,
+    host_hits: 0,
+    host_misses: 0,
+    host_evictions: 0,
+    bytes_from_disk: 0,
+    bytes_to_device: 0,
+    stalled_milliseconds: 0,
+  };
+}
+
+/** Like `Promise.all`, but nothing is still writing when it rejects. */
+export async function allDone(work: readonly Promise<unknown>[]): Promise<void> {
+  const failed = (await Promise.allSettled(work)).find((outcome) => outcome.status === "rejected");
+  if (failed) throw failed.reason;
+}
+
+/** Moves slots between the disk, host memory and the device, by the way that takes the least of the calling thread. */
+export class Mover {
+  readonly #host: Host;
+  readonly #params: ReadonlyMap<string, LazyParam>;
+  readonly #prepared: PreparedWeights | undefined;
+  readonly #converter = new Converter();
+  readonly #conversions = new Queue();
+
+  constructor(host: Host, params: ReadonlyMap<string, LazyParam>, prepared: PreparedWeights | undefined) {
+    this.#host = host;
+    this.#params = params;
+    this.#prepared = prepared;
+  }
+
+  /** From the disk. `expert` matters only for a cached expert's slot. */
+  async read(slot: Slot, expert: number, sink: Sink): Promise<void> {
+    if (await this.#prepared?.fill(slot, expert, sink)) return;
+    await allDone(
+      slot.pieces.map((piece) => {
+        const param = this.#params.get(piece.leaf.name) as LazyParam;
+        if (!sink.view || !isPlain(piece, this.#params))
+          return this.#conversions.add(() => this.#converter.write(piece, param, expert, sink));
+        const bytes = roundUp(piece.rows * piece.columns * elementBytes(piece.format as DenseFormat), 4);
+        return param.read(firstRowOf(piece, expert), piece.rows, sink.view(piece.offset, bytes));
+      }),
+    );
+  }
+
+  /** From host memory. */
+  async upload(bytes: Uint8Array, sink: Sink): Promise<void> {
+    await (sink.view ? this.#host.cpu.copy(sink.view(0, bytes.length), bytes) : sink.write(0, bytes));
+  }
+}

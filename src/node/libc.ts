@@ -1,0 +1,52 @@
+import { createRequire } from "node:module";
+
+const [MADV_HUGEPAGE, MADV_POPULATE_WRITE] = [14, 23];
+/** The largest base page that Linux has. A WebAssembly memory starts on one. */
+const PAGE = 2 ** 16;
+/** Below this, loading koffi costs more than huge pages save. */
+const LEAST_BYTES = 2 ** 24;
+
+/** Below this, handing a copy to another thread costs more than it takes. */
+const LEAST_COPIED = 2 ** 18;
+
+type Koffi = typeof import("koffi");
+type LibcFunction = ReturnType<ReturnType<Koffi["load"]>["func"]>;
+
+const functions = new Map<string, LibcFunction | undefined>();
+
+/** Nothing, on a system with another C library, or one that koffi has no build for. */
+function libc(declaration: string): LibcFunction | undefined {
+  if (!functions.has(declaration)) {
+    try {
+      const koffi: Pick<Koffi, "load"> = createRequire(import.meta.url)("koffi");
+      functions.set(declaration, koffi.load("libc.so.6").func(declaration));
+    } catch {
+      functions.set(declaration, undefined);
+    }
+  }
+  return functions.get(declaration);
+}
+
+/** Most Linux systems give huge pages only when asked. Made beforehand on another thread, they spare a load its page faults. */
+export function preferHugePages(bytes: Uint8Array): void {
+  if (process.platform !== "linux" || bytes.length < LEAST_BYTES) return;
+  const aligned = bytes.subarray(-bytes.byteOffset & (PAGE - 1));
+  const madvise = libc("int madvise(void *, size_t, int)");
+  madvise?.(aligned, aligned.length, MADV_HUGEPAGE);
+  // The callback holds the memory until then.
+  madvise?.async(aligned, aligned.length, MADV_POPULATE_WRITE, () => aligned);
+}
+
+export async function copyInBackground(target: Uint8Array, source: Uint8Array): Promise<void> {
+  const memcpy =
+    source.length >= LEAST_COPIED && source.length <= target.length
+      ? libc("void *memcpy(void *, const void *, size_t)")
+      : undefined;
+  if (!memcpy) return target.set(source);
+  // The callback holds both arrays until then.
+  await new Promise((resolve, reject) =>
+    memcpy.async(target, source, source.length, (error: unknown) =>
+      error ? reject(error) : resolve([target, source]),
+    ),
+  );
+}

@@ -1,0 +1,142 @@
+import { roundUp } from "../../graph/format.js";
+import { ROUTE_FIELDS } from "../../graph/ops/experts.js";
+import type { Kernel, LinearKernel } from "../../kernels/kernel.js";
+import {
+  BANK,
+  type ExpertCaching,
+  type HostStep,
+  type Program,
+  type Range,
+  type Region,
+  type Segment,
+  type Step,
+  stepsOf,
+  type Variant,
+} from "../program.js";
+import type { LayerOf } from "./layers.js";
+
+/** Cuts a Program where the host has weights to bring. */
+
+const ROUTES_READBACK = "readback.routes";
+
+/** A run of steps for which all of this is the same. */
+interface Run {
+  readonly stage: string;
+  readonly unit?: number;
+  readonly experts?: number;
+  readonly first: number;
+  readonly steps: Step[];
+}
+
+function runsOf(variant: Variant, { streaming, expertCache }: Program, layerOf: LayerOf, everyLayer: boolean): Run[] {
+  const steps = stepsOf(variant);
+  const expertLayers = steps.map((): number | undefined => undefined);
+  for (const [index, { slots }] of expertCache?.layers.entries() ?? []) {
+    const readsExperts = ({ buffers }: Step): boolean =>
+      buffers.some((buffer) => "slot" in buffer && slots.includes(buffer.slot));
+    expertLayers.fill(index, steps.findIndex(readsExperts), steps.findLastIndex(readsExperts) + 1);
+  }
+  const runs: Run[] = [];
+  for (const [first, step] of steps.entries()) {
+    const layer = layerOf(step.block);
+    const found = streaming?.units.findIndex((unit) => unit.layer === layer) ?? -1;
+    const run = {
+      stage: everyLayer || found >= 0 ? `${layer}` : "resident",
+      unit: found < 0 ? undefined : found,
+      experts: expertLayers[first],
+    };
+    const last = runs.at(-1);
+    if (last?.stage === run.stage && last.experts === run.experts) last.steps.push(step);
+    else runs.push({ ...run, first, steps: [step] });
+  }
+  return runs;
+}
+
+function routesOf({ steps: [step] }: Run, kernels: readonly Kernel[], needsReadback: boolean): HostStep {
+  const { routing, operands, rows } = kernels.find(({ key }) => key === step.kernel) as LinearKernel;
+  const routes = step.buffers[operands[routing?.routes as number].binding] as Range;
+  const readback = { region: ROUTES_READBACK, offset: 0, bytes: 4 * ROUTE_FIELDS.length * rows.bound };
+  return { kind: "read_routes", routes, rows, ...(needsReadback ? { readback } : {}) };
+}
+
+function bankRegions({ pools }: ExpertCaching): Region[] {
+  const sizes = new Map<string, number>();
+  for (const { banks, placeBytes } of pools)
+    for (const { region, places } of banks) sizes.set(region, Math.max(places * placeBytes, sizes.get(region) ?? 0));
+  return [...sizes].map(([id, bytes]) => ({ id, kind: "weight", bytes }));
+}
+
+function boundTo(bank: Region, step: Step, { slots }: Program): Step {
+  const buffers = step.buffers.map((buffer) => {
+    if (!("slot" in buffer))
+      return buffer.region === `scratch.${BANK}` ? { ...buffer, region: `scratch.${bank.id}` } : buffer;
+    const { region, offset } = slots[buffer.slot];
+    return region === BANK ? { region: bank.id, offset, bytes: bank.bytes - offset } : buffer;
+  });
+  return { ...step, buffers };
+}
+
+/** `program` has one segment in each variant, and the plans of its `streaming` and `expertCache`. */
+export function cutForResidency(program: Program, layerOf: LayerOf, needsReadback: boolean): Program {
+  const { expertCache, kernels } = program;
+  const banks = expertCache ? bankRegions(expertCache) : [];
+  const variants = program.variants.map((variant): Variant => {
+    // With experts, a prompt's chunks take every layer together, so that they share what is fetched for it.
+    const runs = runsOf(variant, program, layerOf, expertCache !== undefined && variant.phase === "prefill");
+    const segments = runs.map(({ stage, unit, experts, first, steps }, index): Segment => {
+      const live = variant.lifetimes
+        .filter((life) => life.first < first && life.last >= first)
+        .map(({ region, offset, bytes }) => ({ region, offset, bytes }));
+      const next = runs[index + 1];
+      const before: HostStep[] =
+        stage === runs[index - 1]?.stage ? [] : [{ kind: "stage", ...(unit === undefined ? {} : { unit }), live }];
+      const after: HostStep[] = !next
+        ? [{ kind: "read_outputs" }]
+        : next.experts === undefined
+          ? []
+          : [routesOf(next, kernels, needsReadback)];
+      if (index === 0) before.push({ kind: "write_inputs" });
+      if (experts === undefined || !expertCache) return { before, steps, after };
+      const own = expertCache.pools[expertCache.layers[experts].pool].banks.map(
+        ({ region }) => banks.find(({ id }) => id === region) as Region,
+      );
+      return {
+        before: [{ kind: "fetch_experts", layer: experts }],
+        steps,
+        after,
+        banks: own.map((bank) => steps.map((step) => boundTo(bank, step, program))),
+      };
+    });
+    return { ...variant, segments };
+  });
+
+  const routes = variants.flatMap(({ segments }) =>
+    segments.flatMap(({ after }) => after.map((step) => (step.kind === "read_routes" && step.readback?.bytes) || 0)),
+  );
+  const readback: Region[] =
+    needsReadback && expertCache ? [{ id: ROUTES_READBACK, kind: "readback", bytes: Math.max(...routes) }] : [];
+  const others = program.regions.flatMap((region) =>
+    region.beside === BANK ? banks.map(({ id }) => ({ ...region, id: `scratch.${id}`, beside: id })) : region,
+  );
+  return { ...program, variants, regions: [...banks, ...others, ...readback] };
+}
+
+/** The bytes that one chunk of a prompt has live between stages. */
+export function carriedBytes({ segments }: Variant): number {
+  const stages = segments.flatMap(({ before }) => before.filter((step) => step.kind === "stage"));
+  return roundUp(Math.max(0, ...stages.map(({ live }) => live.reduce((sum, { bytes }) => sum + bytes, 0))), 16);
+}
+
+/** Lets this many chunks of a prompt pass each stage together. */
+export function withCarry(program: Program, chunks: number): Program {
+  const [prefill, ...others] = program.variants;
+  const bytes = carriedBytes(prefill);
+  if (chunks < 2 || bytes === 0) return program;
+  const region = "arena.carry";
+  const carry = Array.from({ length: chunks }, (_, chunk) => ({ region, offset: chunk * bytes, bytes }));
+  return {
+    ...program,
+    regions: [...program.regions, { id: region, kind: "arena", bytes: chunks * bytes }],
+    variants: [{ ...prefill, carry }, ...others],
+  };
+}

@@ -1,0 +1,27 @@
+import { sum } from "../../host/numbers.js";
+import type { Program } from "../program.js";
+
+/** The weight bytes that one step moves. */
+export interface Traffic {
+  readonly fromDisk: number;
+  readonly toDevice: number;
+}
+
+/** For a decode step once every lasting copy has been made, if every expert that could miss does. */
+export function worstTraffic({ streaming, expertCache, slots }: Program): Traffic {
+  const bytesOf = (own: readonly number[]): number => sum(own.map((slot) => slots[slot].bytes));
+  const { units = [], window = 0 } = streaming ?? {};
+  const moving = units.filter(({ displaces }) => displaces.length > 0 || units.length > window);
+  const onDisk = moving.filter(({ tier }) => tier === "disk");
+  const experts = (expertCache?.layers ?? []).map(({ pool, slots: own, active }) => {
+    const { banks, hostPlaces } = expertCache?.pools[pool] ?? { banks: [], hostPlaces: 0 };
+    const all = sum(expertCache?.layers.map((layer) => (layer.pool === pool ? layer.experts : 0)) ?? []);
+    const absent = all - sum(banks.map(({ places, scratch }) => (scratch ? 0 : places)));
+    const bytes = Math.min(active, absent) * bytesOf(own);
+    return { toDevice: bytes, fromDisk: hostPlaces === all ? 0 : bytes };
+  });
+  return {
+    fromDisk: sum(onDisk.map((unit) => bytesOf(unit.slots))) + sum(experts.map(({ fromDisk }) => fromDisk)),
+    toDevice: sum(moving.map((unit) => bytesOf(unit.slots))) + sum(experts.map(({ toDevice }) => toDevice)),
+  };
+}
