@@ -19,9 +19,7 @@ const refusal = (keys, options) =>
 describe("the device stage", () => {
   it.each([
     [{ topology: { data: 2 } }, "/topology/data"],
-    [{ drafting: { mode: "prompt_lookup", max_draft_tokens: 2 } }, "/drafting/mode"],
     [{ rank_devices: [GPU] }, "/rank_devices"],
-    [{ limits: { batch: 2 } }, "/limits/batch"],
   ])("refuses %j by name", async (keys, path) => {
     expect(await refusal(keys)).toContainEqual(
       expect.objectContaining({ code: "unsupported", path, severity: "error" }),
@@ -32,7 +30,7 @@ describe("the device stage", () => {
     [{ device: { backend: "mlx", device: "metal:0" } }, "unknown_backend"],
     [{ device: SOFTWARE }, "device_absent"],
     [{ device: { backend: "webgpu", device: "gpu0" }, fallback: [GPU] }, "unknown_device"],
-    [{ required_device_capabilities: { transfers: true } }, "capability_missing"],
+    [{ required_device_capabilities: { collectives: true } }, "capability_missing"],
     [{ required_device_capabilities: { features: ["subgroups"] } }, "feature_missing"],
     [{ required_device_capabilities: { limits: { maxBufferSize: 1 } } }, "limit_unmet"],
     [{ compile: { arena_alignment: 64 } }, "limit_unmet"],

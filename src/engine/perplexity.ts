@@ -3,7 +3,7 @@ import type { Host } from "../host/host.js";
 import type { DeviceSpec } from "../host/profile.js";
 import type { Model } from "../models/model.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
-import { contextTokensOf } from "../planner/plan-model.js";
+import { contextTokensOf } from "../planner/bounds.js";
 import { demandSuitableModel } from "../validate/validated.js";
 import type { Fallback } from "./fallback.js";
 import { placeModel } from "./place-model.js";

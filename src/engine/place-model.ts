@@ -2,7 +2,7 @@ import type { Host } from "../host/host.js";
 import { deviceName } from "../host/profile.js";
 import type { Model } from "../models/model.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
-import { contextTokensOf } from "../planner/plan-model.js";
+import { contextTokensOf } from "../planner/bounds.js";
 import { type Candidate, candidates } from "../validate/chain.js";
 import { localMachine } from "../validate/stages.js";
 import { isDeviceFault } from "./fallback.js";

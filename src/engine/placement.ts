@@ -5,6 +5,7 @@ import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { type Candidate, chooseDevice, reasonOf } from "../validate/chain.js";
 import type { ModelOptions } from "../validate/stages.js";
 import { DeviceFallbackError, type Fallback, isDeviceFault } from "./fallback.js";
+import { Queue } from "./queue.js";
 
 export interface OpenOptions extends ModelOptions {
   /** Called for each device of the plan's chain that is passed over at load, or left in mid-generation. */
@@ -26,6 +27,7 @@ export class Placement<Seat extends Placed> {
   readonly #chain: Iterator<Candidate>;
   readonly #load: Load<Seat>;
   readonly #options: OpenOptions;
+  readonly #recoveries = new Queue();
   #seat: Seat | undefined;
   /** Set once the chain is used up. */
   #exhausted: PlanrunError | undefined;
@@ -53,8 +55,12 @@ export class Placement<Seat extends Placed> {
     return this.#seat as Seat;
   }
 
-  /** Moves to the next device after `error`, or throws if the error is not the device's or there is no other. */
-  async recover(error: unknown, position?: number): Promise<void> {
+  /** Moves on from `failed` after `error`, once for all who met it. It throws if the error is not the device's, or there is no other. */
+  recover(error: unknown, position?: number, failed: Seat = this.seat): Promise<void> {
+    return this.#recoveries.add(() => (failed === this.seat ? this.#leave(error, position) : undefined));
+  }
+
+  async #leave(error: unknown, position: number | undefined): Promise<void> {
     if (this.#exhausted) throw this.#exhausted;
     if (!isDeviceFault(error)) throw error;
     this.fallbacks.push({ ...this.seat.spec, reason: error.message, ...(position === undefined ? {} : { position }) });

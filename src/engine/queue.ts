@@ -1,10 +1,39 @@
-/** Runs jobs one at a time, in the order that they were added. One that fails does not stop the next. */
+/** Starts jobs in the order that they were added, as many at once as it is wide. One that fails does not stop the next. */
 export class Queue {
-  #last: Promise<unknown> = Promise.resolve();
+  readonly #width: number;
+  readonly #waiting: { readonly share: number; readonly start: () => void }[] = [];
+  #taken = 0;
+
+  constructor(width = 1) {
+    this.#width = width;
+  }
 
   add<T>(job: () => T | Promise<T>): Promise<T> {
-    const result = this.#last.then(job);
-    this.#last = result.catch(() => {});
-    return result;
+    return this.#run(job, 1);
+  }
+
+  /** With no other job beside it. */
+  addAlone<T>(job: () => T | Promise<T>): Promise<T> {
+    return this.#run(job, this.#width);
+  }
+
+  async #run<T>(job: () => T | Promise<T>, share: number): Promise<T> {
+    await new Promise<void>((start) => {
+      this.#waiting.push({ share, start });
+      this.#startNext();
+    });
+    try {
+      return await job();
+    } finally {
+      this.#taken -= share;
+      this.#startNext();
+    }
+  }
+
+  #startNext(): void {
+    while (this.#waiting.length > 0 && this.#taken + this.#waiting[0].share <= this.#width) {
+      this.#taken += this.#waiting[0].share;
+      this.#waiting.shift()?.start();
+    }
   }
 }

@@ -4,7 +4,8 @@ import type { DeviceSpec } from "../host/profile.js";
 import type { ChatMessage } from "../models/chat.js";
 import type { SessionCapabilities } from "../plan/capabilities.js";
 import { PlanError } from "../plan/diagnostic.js";
-import { demandModel, type ModelChoice } from "../validate/stages.js";
+import { internalsOf } from "../plan/execution-plan.js";
+import { demandModel, type ModelChoice, withDrafting } from "../validate/stages.js";
 import { demandSuitableModel, reportOf, type ValidatedPlan } from "../validate/validated.js";
 import type { DeviceCounters } from "./device.js";
 import type { Fallback } from "./fallback.js";
@@ -18,7 +19,7 @@ import { Queue } from "./queue.js";
 import { createRecorder, type Recorder } from "./record/recorder.js";
 import type { Seat } from "./seat.js";
 
-/** A loaded model. Calls run one at a time, in the order that they were made. */
+/** A loaded model. Up to `limits.batch` calls run at once, and the others wait in the order that they were made. */
 export interface Session {
   /** Where it really runs. */
   readonly device: DeviceSpec;
@@ -45,10 +46,11 @@ export class ModelSession implements Session {
   readonly prompter: Prompter;
   readonly #placement: Placement<Seat>;
   readonly #recorder: Recorder | undefined;
-  readonly #queue = new Queue();
+  readonly #queue: Queue;
   #disposal: Promise<void> | undefined;
 
   constructor(prompter: Prompter, placement: Placement<Seat>, recorder: Recorder | undefined) {
+    this.#queue = new Queue(placement.seat.slots.size);
     this.#recorder = recorder;
     this.prompter = prompter;
     this.#placement = placement;
@@ -94,12 +96,12 @@ export class ModelSession implements Session {
 
   /** Gives `use` the device to itself, in its turn. */
   withSeat<T>(use: (seat: Seat) => Promise<T>): Promise<T> {
-    return this.#queue.add(() => use(this.#placement.seat));
+    return this.#queue.addAlone(() => use(this.#placement.seat));
   }
 
   dispose(): Promise<void> {
     // A step in flight is waited for: Dawn can crash if its device goes while it runs.
-    this.#disposal ??= this.#queue.add(() => this.#placement.dispose());
+    this.#disposal ??= this.#queue.addAlone(() => this.#placement.dispose());
     return this.#disposal;
   }
 
@@ -134,7 +136,10 @@ export async function openModelSession(
 ): Promise<ModelSession> {
   const report = reportOf(validated);
   const { plan } = validated;
-  const model = await demandModel(host, plan, choice ?? report.model ?? true, options);
+  const given = await demandModel(host, plan, choice ?? report.model ?? true, options);
+  const { model, findings } =
+    given === report.model ? { model: given, findings: [] } : await withDrafting(host, plan, given, options);
+  if (findings.length > 0) throw new PlanError(findings.map(internalsOf(plan).source.locate));
   demandSuitableModel(plan, model.graph);
   const missing = plan.validateSessionCapabilities(CAPABILITIES);
   if (missing.length > 0) throw new PlanError(missing);

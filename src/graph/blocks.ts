@@ -140,6 +140,17 @@ export function weightsOf(part: object): Weight[] {
   return Object.values(part).flatMap((inner) => (typeof inner === "object" ? weightsOf(inner) : []));
 }
 
+/** Multi-token prediction: from a position's final hidden state and the next token, to the token after that. */
+export interface Predictor {
+  readonly tokenNorm: Norm;
+  readonly hiddenNorm: Norm;
+  /** Of the two normed rows side by side, the token's first. */
+  readonly join: Projection;
+  readonly blocks: readonly Block[];
+  /** Before the model's own head. */
+  readonly norm: Norm;
+}
+
 /** HIR: a language model as a chain of blocks, from tokens to logits. */
 export interface HirModule {
   readonly stage: "hir";
@@ -149,4 +160,7 @@ export interface HirModule {
   readonly contextTokens: number;
   /** The model scores given tokens, and chooses none. */
   readonly scoring?: boolean;
+  /** Present if a plan drafts with the one or the other. */
+  readonly predictor?: Predictor;
+  readonly drafter?: HirModule;
 }

@@ -1,10 +1,14 @@
-import type { ByteSource } from "../host/host.js";
+import type { ByteSource, ModelFiles } from "../host/host.js";
 
 /** Lets reads through from only so many files at once. A file is open only while it is read, so that bounds the open files. */
 export class FileGate {
   limit = 1;
   readonly #readers = new Map<ByteSource, number>();
   readonly #waiting: (() => void)[] = [];
+
+  around(files: ModelFiles): ModelFiles {
+    return { ...files, open: (name) => files.open(name).then((source) => source && this.guard(source)) };
+  }
 
   guard(source: ByteSource): ByteSource {
     return { ...source, read: (offset, target) => this.#read(source, offset, target) };

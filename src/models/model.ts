@@ -1,6 +1,7 @@
 import type { HirModule } from "../graph/blocks.js";
 import type { LazyParam } from "../graph/param.js";
 import type { Host, ModelFiles, ModelReference, TransferOptions } from "../host/host.js";
+import { sum } from "../host/numbers.js";
 import type { GenerationSettings } from "../plan/schema.js";
 import { FileGate } from "./file-gate.js";
 import { readGgufModel } from "./gguf/model.js";
@@ -9,7 +10,7 @@ import { locateWeights } from "./locate.js";
 import { readSafetensorsModel } from "./safetensors-model.js";
 import type { WeightFile } from "./stored.js";
 import type { Tokenizer } from "./tokenizer.js";
-import type { CheckpointLayout } from "./weights.js";
+import type { CheckpointLayout, WeightCatalog } from "./weights.js";
 
 /** How the model's own files say that it should generate. */
 export interface ModelDefaults {
@@ -37,6 +38,11 @@ export interface Model extends ModelSource {
   /** For a safetensors checkpoint: its tensors, and how the params make them up. */
   readonly layout?: CheckpointLayout;
   readonly defaults: ModelDefaults;
+  /** The other checkpoint that a plan drafts with: a smaller model, or the file that holds the predictor. */
+  readonly drafter?: Model;
+  readonly predictorSource?: ModelSource;
+  /** Its graph and params with the predictor that its own tensors, or `heads`, hold. If they hold none, the graph has none. */
+  withPredictor(heads?: WeightCatalog): Pick<Model, "graph" | "params">;
   /** Gives nothing if the model has no tokenizer. */
   readTokenizer(): Promise<Tokenizer | undefined>;
 }
@@ -59,16 +65,16 @@ export function fileNamesOf({ weightFiles, otherFiles }: ModelSource): string[] 
   return [...otherFiles, ...weightFiles.map(({ name }) => name)];
 }
 
-export async function modelFrom(given: ModelFiles): Promise<Model | GraphModel> {
-  const gate = new FileGate();
-  const open: ModelFiles["open"] = (name) => given.open(name).then((source) => source && gate.guard(source));
-  const files = { ...given, open };
+export async function modelFrom(given: ModelFiles, gate = new FileGate()): Promise<Model | GraphModel> {
+  const files = gate.around(given);
   const { name, format } = await locateWeights(files);
   const read = { graph: readGraphModel, gguf: readGgufModel, safetensors: readSafetensorsModel }[format];
   return { ...(await read(files, name)), gate };
 }
 
 /** What loading the model would still have to download. */
-export function downloadBytes(model: ModelSource): Promise<number> {
-  return model.files.missingBytes(fileNamesOf(model));
+export async function downloadBytes(model: Model | GraphModel): Promise<number> {
+  const { drafter, predictorSource } = model as Model;
+  const sources = [model, drafter, predictorSource].filter((source) => source !== undefined);
+  return sum(await Promise.all(sources.map((source) => source.files.missingBytes(fileNamesOf(source)))));
 }

@@ -9,7 +9,7 @@ import type { Model, ModelDefaults } from "./model.js";
 import { readSafetensorsHeader } from "./safetensors.js";
 import { type Checkpoint, FLOAT_ENCODINGS, type StoredTensor, type WeightFile } from "./stored.js";
 import { readTokenizer, TOKENIZER_FILES } from "./tokenizer.js";
-import { WeightCatalog } from "./weights.js";
+import { predictorReader, WeightCatalog } from "./weights.js";
 
 export const INDEX_SUFFIX = ".safetensors.index.json";
 export const USUAL_NAMES = ["model.safetensors", `model${INDEX_SUFFIX}`];
@@ -36,7 +36,11 @@ async function readShards(files: ModelFiles, indexName: string): Promise<Checkpo
   return { tensors, weightFiles };
 }
 
-async function readNamed(files: ModelFiles, name: string): Promise<Checkpoint | undefined> {
+export function catalogOf({ tensors }: Checkpoint): WeightCatalog {
+  return new WeightCatalog(tensors, { isGguf: false, configName: "config.json", types: [...FLOAT_ENCODINGS.keys()] });
+}
+
+export async function readNamed(files: ModelFiles, name: string): Promise<Checkpoint | undefined> {
   if (name.endsWith(INDEX_SUFFIX)) return readShards(files, name);
   const source = await files.open(name);
   if (!source) return undefined;
@@ -83,11 +87,7 @@ export async function readSafetensorsModel(files: ModelFiles, name: string): Pro
   const defaults = readDefaults([config, text], (await readJson(files, "generation_config.json")) ?? {});
   const checkpoint = await readNamed(files, name);
   if (!checkpoint) throw new PlanrunError("model_not_found", `${files.label} has no file ${quote(name)}`);
-  const weights = new WeightCatalog(checkpoint.tensors, {
-    isGguf: false,
-    configName,
-    types: [...FLOAT_ENCODINGS.keys()],
-  });
+  const weights = catalogOf(checkpoint);
   return {
     files,
     graph: build(weights),
@@ -102,6 +102,7 @@ export async function readSafetensorsModel(files: ModelFiles, name: string): Pro
       ...(name.endsWith(INDEX_SUFFIX) ? [name] : []),
     ],
     defaults,
+    withPredictor: predictorReader(build, () => catalogOf(checkpoint)),
     readTokenizer: () => readTokenizer(files),
   };
 }

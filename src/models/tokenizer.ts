@@ -9,6 +9,8 @@ export interface Tokenizer {
   /** Leaves out special tokens, and the ids of a vocabulary that is padded beyond the tokenizer. */
   decode(tokens: readonly number[]): string;
   isSpecial(id: number): boolean;
+  /** Each token as its vocabulary spells it, by id. An id that is only padding has none. */
+  spellings(): (string | undefined)[];
   /** Tokens that end a reply, beyond those that the model's config lists. */
   readonly endTokens: readonly number[];
   /** The token that a chat must start with, whether or not its template writes it. */
@@ -23,6 +25,7 @@ interface Backing {
   encode(text: string, options: { add_special_tokens: boolean }): { ids: (number | undefined)[] };
   decode(ids: number[], options: { clean_up_tokenization_spaces: boolean }): string;
   token_to_id(token: string): number | undefined;
+  get_vocab(withAdded: boolean): Map<string, number>;
   id_to_token(id: number): string | undefined;
   get_added_tokens_decoder(): Map<number, { special: boolean }>;
 }
@@ -98,6 +101,11 @@ export async function readTokenizer(files: ModelFiles): Promise<Tokenizer | unde
     },
     endTokens: [backing.token_to_id(namedTokens.eos_token)].filter((token) => token !== undefined),
     isSpecial: (id) => special.has(id),
+    spellings() {
+      const spellings: string[] = [];
+      for (const [text, id] of backing.get_vocab(true)) spellings[id] = text;
+      return spellings;
+    },
     namedTokens,
     chatTemplate: await readChatTemplate(files, config),
   };

@@ -3,6 +3,8 @@ import { formatShape, sameShape } from "../graph/dim.js";
 import type { LazyParam } from "../graph/param.js";
 import { PlanrunError } from "../host/errors.js";
 import { quote } from "../host/text.js";
+import type { Build } from "./families/family.js";
+import type { Model } from "./model.js";
 import { columnReader, type RowMap, rowReader } from "./rows.js";
 import type { Encoding, StoredTensor } from "./stored.js";
 
@@ -152,4 +154,13 @@ export class WeightCatalog {
     if (!this.layout.has(name)) this.layout.set(name, { shape, parts: new Map() });
     return [tensor, encoding];
   }
+}
+
+/** What `Model.withPredictor` is, for a checkpoint that `catalog` makes a fresh catalog of. */
+export function predictorReader(build: Build, catalog: () => WeightCatalog): Model["withPredictor"] {
+  return (heads) => {
+    const weights = catalog();
+    const graph = build(weights, heads ?? weights);
+    return { graph, params: new Map([...weights.params, ...(heads?.params ?? [])]) };
+  };
 }

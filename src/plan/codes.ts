@@ -43,6 +43,8 @@ export const CODES = {
   context_too_long: "`limits.context_tokens` is beyond what the model was made for.",
   already_packed: "`weight_transformation` is set, and the checkpoint is already quantized another way.",
   unknown_activation: "`inspect` names an activation that the model does not have.",
+  no_predictor: "`drafting.mode` is `embedded`, and the checkpoint has no multi-token-prediction layer.",
+  vocabulary_mismatch: "The drafter's tokens are not the model's.",
   no_experts: "`expert_cache` is set, and the model has no routed experts.",
   unknown_dim: "`limits.dims` names a dim that the model does not have.",
   graph_invalid: "A tensor graph is malformed, or its shapes do not agree at `limits.dims`.",

@@ -108,7 +108,7 @@ export function deviceChain({ device, fallback = [] }: Partial<PlanData>): Place
   return device ? [{ spec: device, path: ["device"] }, ...rest] : rest;
 }
 
-function namedDevices(plan: Partial<PlanData>): PlacedDevice[] {
+export function namedDevices(plan: Partial<PlanData>): PlacedDevice[] {
   const { rank_devices = [], drafting } = plan;
   const named = [...deviceChain(plan), ...rank_devices.map((spec, index) => ({ spec, path: ["rank_devices", index] }))];
   if (drafting?.mode === "external" && drafting.placement.mode === "device") {

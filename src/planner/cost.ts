@@ -64,9 +64,12 @@ export function estimateSeconds(device: DeviceProfile, program?: Program): numbe
   const kernels = new Map(program.kernels.map((kernel) => [kernel.key, kernel]));
   const { fromDisk, toDevice } = worstTraffic(program);
   const moving = Math.max(fromDisk / DISK_BYTES, toDevice / rates.transferBytes);
-  return program.variants.reduce(
-    (sum, variant) =>
-      sum + (variant.phase === "decode" ? DECODE_STEPS : 1) * Math.max(moving, variantSeconds(variant, kernels, rates)),
-    0,
-  );
+  return program.variants
+    .slice(0, 2)
+    .reduce(
+      (sum, variant) =>
+        sum +
+        (variant.phase === "decode" ? DECODE_STEPS : 1) * Math.max(moving, variantSeconds(variant, kernels, rates)),
+      0,
+    );
 }

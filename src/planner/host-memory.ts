@@ -52,5 +52,13 @@ export function hostBytes(program: Program): number {
     ...variants.map(({ manifest }) => sum([...manifest.inputs, ...manifest.outputs].map(({ bytes }) => bytes))),
   );
   // One chunk is read while another is written. Packed rows are also held as the file has them, or as they were quantized.
-  return 2 * read + converted + whole + inDriver + step + sum(Object.values(hostTierBytes(program)));
+  return (
+    2 * read +
+    converted +
+    whole +
+    inDriver +
+    step +
+    sum(Object.values(hostTierBytes(program))) +
+    (program.drafter ? hostBytes(program.drafter) : 0)
+  );
 }

@@ -44,7 +44,7 @@ export const COMPILE_KEYS = [
 ];
 
 /** How a model's blocks become a graph. Of these, a `Graph` takes only `weightFormat`. The defaults are a plan's. */
-export type LowerOptions = Partial<Omit<LoweringOptions, "cachesExperts">>;
+export type LowerOptions = Partial<Omit<LoweringOptions, "cachesExperts" | "rollback">>;
 
 export interface TrainingOptions {
   /** The output to minimize. Default: "loss", or the only one. */
@@ -138,6 +138,7 @@ export class CompilePipeline {
       "inspect",
       "weightFormat",
       "cachesExperts",
+      "rollback",
     ]);
     const contextTokens = contextOf(data, options.contextTokens);
     const { sequences = 1, maxRows = Math.min(256, contextTokens), kvFormat = "f16" } = options;

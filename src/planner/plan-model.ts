@@ -1,20 +1,19 @@
 import type { HirModule } from "../graph/blocks.js";
 import { CHOICE_FIELDS } from "../graph/ops/sequence.js";
-import { type DeviceProfile, hasOwnMemory, usableBytes } from "../host/profile.js";
+import { type DeviceProfile, deviceName, hasOwnMemory, usableBytes } from "../host/profile.js";
 import type { PlanData } from "../plan/schema.js";
+import { boundsOf, drafterBoundsOf, draftTokensOf } from "./bounds.js";
+import { hostBytes } from "./host-memory.js";
+import { lowerBlocks, lowerPredictor } from "./lower/blocks.js";
 import type { LoweringOptions } from "./lower/step.js";
-import { CompilePipeline, DEFAULT_CONTEXT_TOKENS } from "./pipeline.js";
-import { linkPrograms, type Program } from "./program.js";
-import { planResidency, type Room } from "./residency/index.js";
-import type { Bounds } from "./retention.js";
-import type { LirTemplate } from "./template.js";
+import { CompilePipeline } from "./pipeline.js";
+import { linkPrograms, type Program, regionBytes } from "./program.js";
+import { planResidency, type ResidencyRequest, type Room } from "./residency/index.js";
+import { specialize } from "./specialize.js";
+import { type Target, targetOf } from "./target.js";
+import { type LirTemplate, planTemplates } from "./template.js";
 
-/** Scoring needs the logits of every row of a chunk, which is cut to keep them within this. */
-const SCORING_LOGIT_BYTES = 64 * 2 ** 20;
-
-export function contextTokensOf(plan: PlanData, model: HirModule): number {
-  return plan.limits.context_tokens ?? Math.min(model.contextTokens, DEFAULT_CONTEXT_TOKENS);
-}
+const RUNTIME = ["rows", "outputs"];
 
 export function pipelineFor({ compile }: PlanData, device: DeviceProfile): CompilePipeline {
   return new CompilePipeline(device, {
@@ -25,16 +24,10 @@ export function pipelineFor({ compile }: PlanData, device: DeviceProfile): Compi
   });
 }
 
-export function boundsOf(plan: PlanData, model: HirModule): Bounds {
-  const contextTokens = contextTokensOf(plan, model);
-  const scoredRows = model.scoring ? Math.ceil(SCORING_LOGIT_BYTES / (4 * model.vocabularySize)) : contextTokens;
-  return { contextTokens, maxRows: Math.min(plan.limits.prefill_chunk_tokens, contextTokens, scoredRows) };
-}
-
 /** Gives each decode step that may be in flight a readback buffer, since one that is mapped cannot be copied to. */
-function withLanes(program: Program, count: number, batch: number): Program {
+function withLanes(program: Program, count: number): Program {
   if (count === 1) return program;
-  const bytes = 4 * CHOICE_FIELDS.length * batch;
+  const bytes = 4 * CHOICE_FIELDS.length;
   const lanes = Array.from({ length: count }, (_, lane) => ({ region: `readback.lane${lane}`, offset: 0, bytes }));
   return {
     ...program,
@@ -67,39 +60,142 @@ function roomOf({ limits }: PlanData, device: DeviceProfile, hostMemory: number)
   };
 }
 
-/** The Program of a language model: one template, specialized for prefill chunks and for decode. */
+/** The most rows of a several-column mat-vec. A GPU's thread has room for fewer sums. */
+const mostColumns = ({ backend }: Target): number => (backend === "webgpu" ? 4 : 8);
+
+/** The rows of each decode variant. A tile costs the same however few of its rows are used, and a cpu kernel compiles quickly. */
+function decodeWidths(most: number, { backend }: Target): number[] {
+  return [...(backend === "webgpu" ? [1] : [1, 2, 4]).filter((rows) => rows < most), most];
+}
+
+/** Decode's own geometry, with more rows to each read of a weight. A row's sum has the same order, and so the same bits. */
+function widened(target: Target, rows: number): Target {
+  const { decode } = target.geometries;
+  if (decode.linear.style !== "direct") return target;
+  const columns = Math.max(decode.linear.columns, Math.ceil(rows / Math.ceil(rows / mostColumns(target))));
+  return {
+    ...target,
+    geometries: { ...target.geometries, decode: { ...decode, linear: { ...decode.linear, columns } } },
+  };
+}
+
+interface Part {
+  readonly model: HirModule;
+  readonly device: DeviceProfile;
+  readonly lowering: LoweringOptions;
+  /** The most rows that one sequence has in a decode step. */
+  readonly stepRows: number;
+  readonly request: Omit<ResidencyRequest, "chunks">;
+}
+
+/** One template, specialized for prefill chunks and for decode; and likewise the predictor's, over the same slots. */
+function planPart(plan: PlanData, { model, device, lowering, stepRows, request }: Part): Program {
+  const { sequences, maxRows: chunk, contextTokens } = lowering;
+  const { predictor, scoring } = model;
+  const pipeline = pipelineFor(plan, device);
+  const { target, arenaAlignment } = pipeline;
+  const graphs = [lowerBlocks(model, lowering), ...(predictor ? [lowerPredictor(model, predictor, lowering)] : [])];
+  const [whole, predicting] = planTemplates(
+    graphs.map((graph) => pipeline.optimize({ stage: "mir", graph })),
+    target,
+  );
+  const variantsOf = (template: LirTemplate, widths: readonly number[]): Program[] => [
+    specialize(
+      template,
+      { phase: "prefill", dims: { rows: chunk, outputs: scoring ? chunk : 1 }, runtime: RUNTIME },
+      target,
+      arenaAlignment,
+    ),
+    ...widths.map((rows) =>
+      specialize(
+        template,
+        { phase: "decode", dims: { rows, outputs: rows }, runtime: RUNTIME },
+        widened(target, rows),
+        arenaAlignment,
+      ),
+    ),
+  ];
+  const widths = scoring ? [] : decodeWidths(sequences * stepRows, target);
+  const specializeAll = (template: LirTemplate): Program => {
+    const { slots, regions } = template;
+    const predictions = predicting
+      ? variantsOf({ ...predicting, slots, regions }, [...new Set([1, sequences * stepRows])])
+      : [];
+    const marked = predictions.map((program) => ({
+      ...program,
+      variants: [{ ...program.variants[0], predicts: true }],
+    }));
+    return linkPrograms([...variantsOf(template, widths), ...marked]);
+  };
+  return planResidency(
+    whole,
+    model,
+    { ...request, chunks: scoring ? 1 : Math.ceil(contextTokens / chunk) },
+    target,
+    specializeAll,
+  );
+}
+
+export interface Surroundings {
+  readonly hostMemory?: number;
+  /** For an external drafter that has a device of its own. */
+  readonly drafterDevice?: DeviceProfile;
+}
+
+function planDrafter(
+  plan: PlanData,
+  model: HirModule,
+  device: DeviceProfile,
+  { hostMemory = Number.POSITIVE_INFINITY, drafterDevice }: Surroundings,
+): Program["drafter"] {
+  const { drafting } = plan;
+  if (drafting.mode !== "external" || !model.drafter) return undefined;
+  const own = drafterDevice ?? device;
+  const program = planPart(plan, {
+    model: model.drafter,
+    device: own,
+    lowering: { ...loweringOf(plan, model), ...drafterBoundsOf(plan, model), inspect: [], cachesExperts: false },
+    // After a draft that is accepted whole, it has that draft's last token to catch up on, and the target's.
+    stepRows: 2,
+    request: {
+      residency: drafting.residency ?? { mode: "fully_resident" },
+      path: ["drafting", "residency"],
+      expertCache: undefined,
+      room: {
+        ...roomOf(plan, own, hostMemory),
+        ...(plan.limits.device_memory_bytes === undefined ? {} : { device: 0 }),
+      },
+    },
+  });
+  return { ...program, apart: drafterDevice !== undefined };
+}
+
+/** The Program of a language model, with its drafter's. The drafter is planned first, and the model's derived sizes take what is left. */
 export function planModel(
   plan: PlanData,
   model: HirModule,
   device: DeviceProfile,
-  hostMemory = Number.POSITIVE_INFINITY,
+  surroundings: Surroundings = {},
 ): Program {
-  const lowering = loweringOf(plan, model);
-  const { sequences: batch, maxRows: chunk, contextTokens } = lowering;
-  const pipeline = pipelineFor(plan, device);
-  const shapes = model.scoring
-    ? [["prefill", chunk, chunk] as const]
-    : ([
-        ["prefill", chunk, batch],
-        ["decode", batch, batch],
-      ] as const);
-  const specialize = (template: LirTemplate): Program =>
-    linkPrograms(
-      shapes.map(([phase, rows, outputs]) =>
-        pipeline.specializeLir(template, { phase, dims: { rows, outputs }, runtime: ["rows", "outputs"] }),
-      ),
-    );
-  const request = {
-    residency: plan.residency,
-    path: ["residency"],
-    expertCache: plan.expert_cache,
-    room: roomOf(plan, device, hostMemory),
-    chunks: model.scoring ? 1 : Math.ceil(contextTokens / chunk),
+  const drafter = planDrafter(plan, model, device, surroundings);
+  const room = roomOf(plan, device, surroundings.hostMemory ?? Number.POSITIVE_INFINITY);
+  const [onDevice, onHost] = drafter ? [regionBytes(drafter), hostBytes(drafter)] : [0, 0];
+  const isBeside = drafter && deviceName(drafter.device) === deviceName(device);
+  const left = {
+    device: room.device - (isBeside ? onDevice : 0),
+    host: room.host - onHost,
+    shared: room.shared - onDevice - onHost,
   };
-  const program = planResidency(pipeline.compileHir(model, lowering), model, request, pipeline.target, specialize);
-  const { needsReadback, geometries } = pipeline.target;
-  // A step in flight is one submission, and reads back its token alone.
-  const canOverlap =
-    needsReadback && !model.scoring && !plan.inspect?.length && program.variants[0].segments.length === 1;
-  return canOverlap ? withLanes(program, geometries.steps_in_flight ?? 1, batch) : program;
+  const stepRows = 1 + draftTokensOf(plan, model);
+  const request = { residency: plan.residency, path: ["residency"], expertCache: plan.expert_cache, room: left };
+  const program = planPart(plan, { model, device, lowering: loweringOf(plan, model), stepRows, request });
+  if (drafter) return { ...program, drafter };
+  const { needsReadback, geometries } = targetOf(device);
+  // A step in flight is one submission for one token, which is all that it reads back.
+  const isPlain =
+    !model.scoring &&
+    !plan.inspect?.length &&
+    stepRows * plan.limits.batch === 1 &&
+    program.variants[0].segments.length === 1;
+  return needsReadback && isPlain ? withLanes(program, geometries.steps_in_flight ?? 1) : program;
 }

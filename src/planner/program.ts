@@ -1,6 +1,6 @@
 import type { DType, Matrix } from "../graph/format.js";
 import type { Leaf } from "../graph/node.js";
-import type { DeviceSpec, Phase } from "../host/profile.js";
+import { type DeviceSpec, deviceName, type Phase } from "../host/profile.js";
 import type { Kernel, Rows } from "../kernels/kernel.js";
 import type { FusionReport } from "./fuse.js";
 
@@ -90,6 +90,8 @@ export interface Lifetime extends Range {
 /** The template, specialized for one binding. */
 export interface Variant {
   readonly phase: Phase;
+  /** It is a step of the model's predictor, and not of the model. */
+  readonly predicts?: boolean;
   readonly dims: Readonly<Record<string, number>>;
   /** The dims whose value in `dims` is only a bound. Each run gives their values, in this order. */
   readonly runtimeDims: readonly string[];
@@ -155,6 +157,8 @@ export interface Program {
   readonly rejectedFusions: FusionReport["rejected"];
   readonly streaming?: Streaming;
   readonly expertCache?: ExpertCaching;
+  /** An external drafter's. It has regions of its own, and is `apart` if it has a logical device of its own. */
+  readonly drafter?: Program & { readonly apart: boolean };
 }
 
 /** Joins Programs of one template. They share slots, and since they never run at once, every other region too. */
@@ -172,8 +176,24 @@ export function linkPrograms(programs: readonly Program[]): Program {
   };
 }
 
-export function regionBytes(program: Program, kinds: readonly RegionKind[] = REGION_KINDS): number {
-  return program.regions.reduce((sum, { kind, bytes }) => sum + (kinds.includes(kind) ? bytes : 0), 0);
+/** On the Program's device, with those of a drafter that is there too. */
+export function regionBytes(
+  { regions, device, drafter }: Program,
+  kinds: readonly RegionKind[] = REGION_KINDS,
+): number {
+  const beside = drafter && deviceName(drafter.device) === deviceName(device) ? regionBytes(drafter, kinds) : 0;
+  return regions.reduce((sum, { kind, bytes }) => sum + (kinds.includes(kind) ? bytes : 0), beside);
+}
+
+/** The narrowest variant of a phase that takes this many rows, or else the widest. */
+export function variantFor(
+  { variants }: Pick<Program, "variants">,
+  phase: Phase,
+  rows: number,
+  predicts = false,
+): Variant | undefined {
+  const own = variants.filter((variant) => variant.phase === phase && (variant.predicts ?? false) === predicts);
+  return own.find(({ dims }) => dims.rows >= rows) ?? own.at(-1);
 }
 
 export function stepsOf(variant: Variant): Step[] {

@@ -4,6 +4,8 @@ import type { AttentionBlock, HirModule } from "../graph/blocks.js";
 export interface Bounds {
   readonly contextTokens: number;
   readonly maxRows: number;
+  /** The most tokens that a rejected draft takes back. */
+  readonly rollback?: number;
 }
 
 /** How much of a sequence its state holds, and so how far it can be taken back without starting again. */
@@ -15,8 +17,8 @@ export interface Retention {
 }
 
 /** A step writes all its rows before any of them attends, so its last must not overwrite what its first still sees. */
-export function cacheCapacity({ state }: AttentionBlock, { contextTokens, maxRows }: Bounds): number {
-  return Math.min(contextTokens, (state.window ?? contextTokens) + maxRows);
+export function cacheCapacity({ state }: AttentionBlock, { contextTokens, maxRows, rollback = 0 }: Bounds): number {
+  return Math.min(contextTokens, (state.window ?? contextTokens) + Math.max(maxRows, rollback + 1));
 }
 
 export function retentionOf({ blocks }: HirModule, bounds: Bounds): Retention {
@@ -25,7 +27,8 @@ export function retentionOf({ blocks }: HirModule, bounds: Bounds): Retention {
   const holds = (block: AttentionBlock, kept: number, written: number): boolean =>
     written - cacheCapacity(block, bounds) <= Math.max(0, kept - (block.state.window ?? kept));
   return {
-    allows: (kept, written) => (recurs ? kept === written : attentions.every((block) => holds(block, kept, written))),
+    allows: (kept, written) =>
+      (!recurs || written - kept <= (bounds.rollback ?? 0)) && attentions.every((block) => holds(block, kept, written)),
     longAfter: Math.min(...attentions.flatMap(({ rotary }) => rotary?.long?.after ?? [])),
   };
 }

@@ -4,7 +4,7 @@ import { type Finding, fault, type Path } from "../plan/diagnostic.js";
 import type { PlanData } from "../plan/schema.js";
 import { deviceChain, type PlacedDevice } from "../plan/structure.js";
 import { estimateSeconds } from "../planner/cost.js";
-import { checkDevice } from "./device.js";
+import { checkDevice, drafterDeviceOf } from "./device.js";
 import type { Machine } from "./machine.js";
 import { checkProgram, type Fit, type Workload } from "./model.js";
 import { Chooser } from "./policy.js";
@@ -12,15 +12,17 @@ import { Chooser } from "./policy.js";
 /** One device of a plan's chain. It can run the plan if there are no findings. */
 export interface Candidate extends PlacedDevice, Fit {
   readonly profile?: DeviceProfile;
+  readonly drafterProfile?: DeviceProfile;
   /** For a device that `backend: auto` placed by the cost model alone: its estimate, which measuring may overturn. */
   readonly estimate?: number;
 }
 
 function judge(plan: PlanData, placed: PlacedDevice, machine: Machine, model: Workload | undefined): Candidate {
   const { profile, findings } = checkDevice(plan, placed, machine);
+  if (findings.length === 0) findings.push(...(drafterDeviceOf(plan, machine)?.findings ?? []));
   const fit =
     model && profile && findings.length === 0 ? checkProgram(plan, model, profile, machine, placed.path) : { findings };
-  return { ...placed, profile, ...fit };
+  return { ...placed, profile, drafterProfile: drafterDeviceOf(plan, machine)?.profile, ...fit };
 }
 
 /** What `backend: auto` stands for: the devices that the environment asks for, or else all that may be used, best first. */
@@ -91,6 +93,9 @@ export function chooseDevice(chain: Iterable<Candidate>, firstMustPass: boolean)
     skipped.push(candidate);
   }
   const named = ({ spec, findings }: Candidate): Finding[] =>
-    findings.map((finding) => ({ ...finding, message: `${deviceName(spec)}: ${finding.message}` }));
+    findings.map((finding) => {
+      const whose = finding.path[1] === "placement" ? "the drafter's device" : deviceName(spec);
+      return { ...finding, message: `${whose}: ${finding.message}` };
+    });
   return { skipped, findings: skipped.flatMap(named) };
 }

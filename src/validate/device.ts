@@ -111,3 +111,13 @@ export function checkDevice(
     findings,
   };
 }
+
+export const DRAFTER_DEVICE = ["drafting", "placement", "device"];
+
+/** Stage 2 for an external drafter that has a device of its own. What the plan requires is required of the model's alone. */
+export function drafterDeviceOf(plan: PlanData, machine: Machine): ReturnType<typeof checkDevice> | undefined {
+  const { drafting, required_device_capabilities: required } = plan;
+  if (drafting.mode !== "external" || drafting.placement.mode !== "device") return undefined;
+  const own = { ...plan, required_device_capabilities: { ...required, features: undefined, limits: undefined } };
+  return checkDevice(own, { spec: drafting.placement.device, path: DRAFTER_DEVICE }, machine);
+}

@@ -16,8 +16,8 @@ import { formatBytes } from "../host/text.js";
 import type { Model } from "../models/model.js";
 import { ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { type PlanDocument, planSchema, SCHEMA_VERSION } from "../plan/schema.js";
+import { contextTokensOf } from "../planner/bounds.js";
 import { estimateSeconds } from "../planner/cost.js";
-import { contextTokensOf } from "../planner/plan-model.js";
 import { copiesOf, type Program, regionBytes } from "../planner/program.js";
 import { worstTraffic } from "../planner/residency/traffic.js";
 import { type Candidate, candidates, reasonOf } from "./chain.js";
@@ -115,7 +115,7 @@ function yamlOf({ document, compromise, program }: Fit, fullContext: number, whe
     fallback: "The plan fits there too, should the first device fail.",
     weight_transformation: bits
       ? `The checkpoint's own weights do not fit; at ${bits} bits they take ${formatBytes(regionBytes(program, ["weight"]))} on the device.`
-      : "The weights are used as they are, so none loses precision.",
+      : "The weights fit as they are, so none loses precision.",
     residency: `Not every layer fits. A token reads at most ${formatBytes(worstTraffic(program).fromDisk)} from the disk.`,
     expert_cache: "Not every expert fits. The cache takes the memory that the limit leaves.",
     prepared_checkpoint_cache: "Weights that are read again and again are converted once, and kept beside this plan.",

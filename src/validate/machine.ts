@@ -30,7 +30,7 @@ export interface Machine {
 
 type Survey = (DeviceProfile | Absence)[];
 
-const capabilities = { exact_completion: true };
+const capabilities = { exact_completion: true, transfers: true };
 
 async function surveyWebGpu(host: Host): Promise<Survey> {
   const { adapters, advice } = await host.gpus();

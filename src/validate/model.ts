@@ -2,7 +2,7 @@ import { type HirModule, weightsOf } from "../graph/blocks.js";
 import { formatName, isPacked, sameFormat } from "../graph/format.js";
 import { isRefusal } from "../host/errors.js";
 import type { Host } from "../host/host.js";
-import { type DeviceProfile, hasOwnMemory, type Profile, usableBytes } from "../host/profile.js";
+import { type DeviceProfile, deviceName, hasOwnMemory, type Profile, usableBytes } from "../host/profile.js";
 import { formatBytes, nearest, quote } from "../host/text.js";
 import { templateText } from "../models/tokenizer.js";
 import { type Finding, fault, faultOf, type Path } from "../plan/diagnostic.js";
@@ -17,6 +17,7 @@ import { planModel } from "../planner/plan-model.js";
 import { type Program, regionBytes } from "../planner/program.js";
 import { BudgetError } from "../planner/residency/budget.js";
 import { packingOf } from "../planner/transformation.js";
+import { DRAFTER_DEVICE, drafterDeviceOf } from "./device.js";
 import { checkGraph, unknownDims } from "./graph.js";
 import type { Machine } from "./machine.js";
 
@@ -24,10 +25,13 @@ import type { Machine } from "./machine.js";
 export type Workload = HirModule | GraphJob;
 
 /** Quantizing again would add one rounding error to another, and the plan would no longer say what runs. */
-function checkTransformation({ weight_transformation }: PlanData, { blocks }: HirModule): Finding[] {
+function checkTransformation({ weight_transformation }: PlanData, { blocks, drafter }: HirModule): Finding[] {
   const packing = packingOf(weight_transformation);
   const other =
-    packing && blocks.flatMap(weightsOf).find(({ format }) => isPacked(format) && !sameFormat(format, packing));
+    packing &&
+    [...blocks, ...(drafter?.blocks ?? [])]
+      .flatMap(weightsOf)
+      .find(({ format }) => isPacked(format) && !sameFormat(format, packing));
   if (!other) return [];
   const message = `the checkpoint is already packed another way (${quote(other.name)} is ${formatName(other.format)}), and is not quantized again`;
   return [
@@ -103,7 +107,8 @@ export function checkBudgets(
     [onDevice, "device", usableBytes(device), path, "the device has"],
     [together, "host", profile.host_memory_bytes, path, "the machine has"],
   ] as const;
-  const parts = `${formatBytes(regionBytes(program, ["weight"]))} are weights and ${formatBytes(regionBytes(program, ["state"]))} state`;
+  const drafting = program.drafter ? `, and the drafter takes ${formatBytes(regionBytes(program.drafter))}` : "";
+  const parts = `${formatBytes(regionBytes(program, ["weight"]))} are weights and ${formatBytes(regionBytes(program, ["state"]))} state${drafting}`;
   return budgets.flatMap(([needed, tier, budget, at, what]) => {
     if (budget === undefined || needed <= budget) return [];
     const message = `the plan needs ${needed} bytes (${formatBytes(needed)}) of ${tier} memory, and ${what} ${budget} (${formatBytes(budget)})`;
@@ -139,11 +144,13 @@ function compile(
   }
   // The keys that are left out do not reach the planner.
   const settings = { ...plan, model: null, generation: null, fallback: null, device_policy: null };
-  const planned = (): Program => planModel(plan, model, device, profile.host_memory_bytes);
+  const surroundings = {
+    hostMemory: profile.host_memory_bytes,
+    drafterDevice: drafterDeviceOf(plan, { profile })?.profile,
+  };
+  const planned = (): Program => planModel(plan, model, device, surroundings);
   return {
-    program: programs
-      ? programs.getOrCompile([model, settings, device, profile.host_memory_bytes], planned)
-      : planned(),
+    program: programs ? programs.getOrCompile([model, settings, device, surroundings], planned) : planned(),
   };
 }
 
@@ -157,7 +164,11 @@ export function checkProgram(
 ): Fit {
   try {
     const compiled = compile(plan, model, device, machine);
-    return { ...compiled, findings: checkBudgets(plan, compiled.program, device, machine.profile, path) };
+    const findings = checkBudgets(plan, compiled.program, device, machine.profile, path);
+    const [{ drafter }, apart] = [compiled.program, drafterDeviceOf(plan, machine)?.profile];
+    if (drafter && apart && deviceName(apart) !== deviceName(device))
+      findings.push(...checkBudgets(plan, drafter, apart, machine.profile, DRAFTER_DEVICE));
+    return { ...compiled, findings };
   } catch (error) {
     // What the caller asked to train is no fault of the plan or the device.
     if (model.stage === "graph" && model.training && isRefusal(error) && error.code !== "does_not_fit") throw error;

@@ -8,7 +8,7 @@ import { type Diagnostic, type Finding, fault, faultOf, isError, PlanError } fro
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { parseProfile, readProfileFile } from "../plan/files.js";
 import type { PlanData } from "../plan/schema.js";
-import { deviceChain } from "../plan/structure.js";
+import { namedDevices } from "../plan/structure.js";
 import { HostedAotCache } from "../planner/aot-cache.js";
 import { candidates, chooseDevice, type DeviceChoice } from "./chain.js";
 import { misspeltDevice } from "./device.js";
@@ -59,7 +59,7 @@ export async function localMachine(
 ): Promise<Machine> {
   const path = ownProfilePath(host, plan);
   const { data, base } = internalsOf(plan);
-  const wanted = deviceChain(data).map(({ spec }) => spec);
+  const wanted = namedDevices(data).map(({ spec }) => spec);
   const machine = await thisMachine(host, wanted, path === undefined ? undefined : readProfileFile(host.disk, path));
   const { mode, cache_directory: folder } = data.compile;
   return mode === "aot"
@@ -90,6 +90,15 @@ export async function resolveModel(
   return modelFrom(await (await import("../models/locked-files.js")).openLocked(host, base, own, override, options));
 }
 
+export async function withDrafting(
+  host: Host,
+  plan: ExecutionPlan,
+  model: Model,
+  options: ModelOptions,
+): Promise<{ model: Model; findings: Finding[] }> {
+  return (await import("./drafting.js")).attachDrafting(host, plan, model, options);
+}
+
 export function workloadOf(model: Model | GraphModel): Workload {
   return isGraphModel(model) ? { stage: "graph", graph: model.graph } : model.graph;
 }
@@ -108,7 +117,7 @@ function checkOnAssumedDevice(plan: PlanData, workload: Workload): readonly Find
   const profile: Profile = {
     profile_version: PROFILE_VERSION,
     host_memory_bytes: Number.POSITIVE_INFINITY,
-    devices: [device],
+    devices: [device, ...namedDevices(plan).map((named) => ({ ...device, ...named.spec }))],
   };
   return checkProgram(plan, workload, device, { profile }, ["device"]).findings;
 }
@@ -142,7 +151,7 @@ export async function runStages(host: Host, plan: ExecutionPlan, options: StageO
   }
   if (!machine && !options.model) return report([]);
 
-  const misspelt = deviceChain(data).flatMap((placed) => misspeltDevice(placed, machine));
+  const misspelt = namedDevices(data).flatMap((placed) => misspeltDevice(placed, machine));
   let choice = machine && misspelt.length === 0 ? chooseDevice(candidates(data, machine), isOwn) : undefined;
   if (machine) stages.push("device");
   const early = [...unsupportedSettings(data), ...misspelt, ...(choice?.findings ?? [])];
@@ -156,8 +165,10 @@ export async function runStages(host: Host, plan: ExecutionPlan, options: StageO
     return report([...early, faultOf(error, ["model"])], { modelError: error as PlanrunError });
   }
   if (!model) return report([...early, NO_MODEL]);
+  const drafting = isGraphModel(model) ? { model, findings: [] } : await withDrafting(host, plan, model, options);
+  model = drafting.model;
   const workload = workloadOf(model);
-  const found = [...checkModel(data, workload), ...(await checkTemplate(host, plan))];
+  const found = [...drafting.findings, ...checkModel(data, workload), ...(await checkTemplate(host, plan))];
   if (found.some((finding) => isError(finding) && finding.path[0] !== "generation"))
     return report([...early, ...found]);
   choice = machine && chooseDevice(candidates(data, machine, workload), isOwn);

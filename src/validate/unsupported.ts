@@ -6,13 +6,10 @@ import type { PlanData } from "../plan/schema.js";
 type Support = readonly [path: Path, value: unknown, honoured: readonly unknown[]];
 
 function settingsOf(plan: PlanData): Support[] {
-  const { limits } = plan;
   const absent = [undefined];
   return [
     ...Object.entries(plan.topology).map(([axis, ranks]): Support => [["topology", axis], ranks, [1]]),
-    [["drafting", "mode"], plan.drafting.mode, ["disabled"]],
-    ...(["prediction_source", "rank_devices"] as const).map((key): Support => [[key], plan[key], absent]),
-    [["limits", "batch"], limits.batch, [1]],
+    [["rank_devices"], plan.rank_devices, absent],
   ];
 }
 

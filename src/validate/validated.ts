@@ -113,6 +113,15 @@ export function planExecution(validated: ValidatedPlan, graph?: HirModule | Mode
       hint: "validate with a model, or pass one",
     });
   demandSuitableModel(validated.plan, workload);
+  const { mode } = validated.plan.drafting;
+  if (
+    workload.stage === "hir" &&
+    ((mode === "external" && !workload.drafter) || (mode === "embedded" && !workload.predictor))
+  )
+    throw new PlanrunError(
+      "input_invalid",
+      "a plan that drafts needs the graph of the model that it was validated with",
+    );
   const { data, source } = internalsOf(validated.plan);
   const isSame = profile === undefined || profile === validated.profile;
   const machine = isSame ? (report.machine as Machine) : { profile: parseProfile(profile, "the profile") };

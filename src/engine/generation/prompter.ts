@@ -5,7 +5,7 @@ import { ChatFormat, type ChatMessage } from "../../models/chat.js";
 import type { Model } from "../../models/model.js";
 import type { Tokenizer } from "../../models/tokenizer.js";
 import { type ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
-import { contextTokensOf } from "../../planner/plan-model.js";
+import { contextTokensOf } from "../../planner/bounds.js";
 import { statedChatTemplate } from "../../validate/model.js";
 import type { Job } from "./generate.js";
 import { type GenerateOptions, resolveSettings } from "./settings.js";

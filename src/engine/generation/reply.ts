@@ -1,4 +1,5 @@
 import type { DeviceSpec } from "../../host/profile.js";
+import type { DraftStats } from "../drafting/speculation.js";
 import type { Fallback } from "../fallback.js";
 import type { RunRecord } from "../record/schema.js";
 import type { TierStats } from "../weights/mover.js";
@@ -14,6 +15,7 @@ export interface GenerationStats {
   /** If layers are streamed: what this call did with them. */
   readonly residency?: Readonly<TierStats>;
   readonly expert_cache?: Readonly<TierStats>;
+  readonly draft?: Readonly<DraftStats>;
   readonly ranks: readonly { readonly rank: number; readonly device_weight_peak_bytes: number }[];
 }
 

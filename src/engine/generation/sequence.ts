@@ -1,13 +1,13 @@
 import { CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
-import type { TensorValue } from "../../graph/param.js";
 import { invariant, PlanrunError } from "../../host/errors.js";
 import type { Phase } from "../../host/profile.js";
-import type { Variant } from "../../planner/program.js";
+import { HIDDEN } from "../../planner/lower/blocks.js";
+import { type Variant, variantFor } from "../../planner/program.js";
 import type { Retention } from "../../planner/retention.js";
-import type { Executor } from "../executor.js";
 import type { KernelListener, Results, RunRequest } from "../pass.js";
+import type { Runner } from "../runner.js";
 import type { Activation } from "./reply.js";
-import type { GenerateOptions, Sampling } from "./settings.js";
+import { drawOf, type GenerateOptions, type Sampling } from "./settings.js";
 
 export interface Choice {
   readonly token: number;
@@ -23,15 +23,24 @@ export interface StepOptions {
   readonly onKernel?: KernelListener;
   /** May throw between the stages of a step. */
   readonly checkpoint?: () => void;
+  /** For a predictor: a hidden state for each token. */
+  readonly hidden?: readonly Float32Array[];
 }
 
 const OWN_OUTPUTS = ["next_tokens", "logits", "log_probabilities"];
+
+function joinRows(rows: readonly Float32Array[]): Float32Array {
+  const whole = new Float32Array(rows.length * rows[0].length);
+  for (const [index, row] of rows.entries()) whole.set(row, index * row.length);
+  return whole;
+}
 
 /** One sequence's place in a Program's state: the tokens that it holds, and the steps that add to them. */
 export class Sequence {
   /** How many it has started. */
   steps = 0;
-  readonly #executor: Executor;
+  readonly #runner: Runner;
+  readonly #predicts: boolean;
   readonly #slot: number;
   readonly #retention: Retention;
   #tokens: number[] = [];
@@ -39,26 +48,48 @@ export class Sequence {
   #written = 0;
   /** The length that the sequence is known to reach. */
   #horizon = 0;
-  /** For each inspected activation, its rows from each step since the sequence was last emptied. */
-  readonly #inspected = new Map<string, TensorValue[]>();
+  /** For each output that has a row for each token: those rows, by position. */
+  readonly #rows = new Map<string, (Float32Array | undefined)[]>();
+  readonly #inspected: readonly string[];
   /** The phase that each token went through. */
   readonly #phases: Phase[] = [];
   /** Decode steps that have been started, whose tokens are not yet among those held. */
   readonly #inFlight: Promise<Results>[] = [];
   #lastChosen = 0;
 
-  constructor(executor: Executor, slot: number, retention: Retention) {
+  /** With `predicts`, it is a sequence of the model's predictor. */
+  constructor(runner: Runner, slot: number, retention: Retention, predicts = false) {
     this.#retention = retention;
-    this.#executor = executor;
+    this.#runner = runner;
     this.#slot = slot;
+    this.#predicts = predicts;
     for (const { name } of this.variant("prefill").manifest.outputs)
-      if (!OWN_OUTPUTS.includes(name)) this.#inspected.set(name, []);
+      if (!OWN_OUTPUTS.includes(name)) this.#rows.set(name, []);
+    this.#inspected = [...this.#rows.keys()].filter((name) => name !== HIDDEN);
   }
 
-  variant(phase: Phase): Variant {
-    const variant = this.#executor.program.variants.find((candidate) => candidate.phase === phase);
+  get length(): number {
+    return this.#tokens.length;
+  }
+
+  /** How many more tokens have the RoPE frequencies of those that it holds. */
+  get roomAtFrequency(): number {
+    const { longAfter } = this.#retention;
+    return this.#horizon > longAfter ? Number.POSITIVE_INFINITY : longAfter - this.length;
+  }
+
+  variant(phase: Phase, rows = 1): Variant {
+    const variant = variantFor(this.#runner.program, phase, rows, this.#predicts);
     invariant(variant, `the Program has no ${phase} variant`);
     return variant;
+  }
+
+  /** The final hidden states from a position on, as far as it still has them. It drops those before the last. */
+  takeHidden(from: number): (Float32Array | undefined)[] {
+    const rows = this.#rows.get(HIDDEN) ?? [];
+    const taken = Array.from({ length: this.length - from }, (_, row) => rows[from + row]);
+    rows.fill(undefined, 0, -1);
+    return taken;
   }
 
   /**
@@ -66,21 +97,31 @@ export class Sequence {
    * the logits. If the state no longer serves that start, it keeps none. Nothing has to be erased on the device.
    */
   truncateFor(prompt: readonly number[], reuse: GenerateOptions["reuse"] = "prompt"): number {
+    const kept = this.reusable(prompt, reuse);
+    if (kept === 0) this.#written = 0;
+    this.#horizon = prompt.length;
+    this.keep(kept);
+    return kept;
+  }
+
+  /** What `truncateFor` would keep. */
+  reusable(prompt: readonly number[], reuse: GenerateOptions["reuse"] = "prompt"): number {
     const most = Math.min(
       prompt.length - 1,
       { none: 0, prompt: [...this.#phases, "decode"].indexOf("decode"), all: this.#tokens.length }[reuse],
     );
     let kept = 0;
     // Activations come only from tokens that are run, so a sequence that is inspected keeps none.
-    for (const steps of this.#inspected.values()) steps.length = 0;
-    while (this.#inspected.size === 0 && kept < most && this.#tokens[kept] === prompt[kept]) kept++;
+    while (this.#inspected.length === 0 && kept < most && this.#tokens[kept] === prompt[kept]) kept++;
     const { allows, longAfter } = this.#retention;
     if (!allows(kept, this.#written) || prompt.length > longAfter !== this.#horizon > longAfter) kept = 0;
-    if (kept === 0) this.#written = 0;
-    this.#horizon = prompt.length;
-    this.#tokens.length = kept;
-    this.#phases.length = kept;
     return kept;
+  }
+
+  /** Forgets the last tokens, of which the state must allow that. */
+  keep(length: number): void {
+    for (const list of [this.#tokens, this.#phases, ...this.#rows.values()])
+      list.length = Math.min(list.length, length);
   }
 
   /** The ranges of its tokens that were decoded, not prefilled. */
@@ -94,12 +135,12 @@ export class Sequence {
     return spans;
   }
 
-  /** The inspected activations of every token that the sequence holds, or nothing if the Program has none. */
-  activations(): Record<string, Activation> | undefined {
-    const joined = [...this.#inspected].map(([name, steps]) => [
-      name,
-      { shape: [this.#tokens.length, steps[0].shape[1]], data: steps.flatMap(({ data }) => Array.from(data)) },
-    ]);
+  /** The inspected activations of its first tokens, or nothing if the Program has none. */
+  activations(length: number): Record<string, Activation> | undefined {
+    const joined = this.#inspected.map((name) => {
+      const rows = this.#rows.get(name)?.slice(0, length) as Float32Array[];
+      return [name, { shape: [rows.length, rows[0].length], data: rows.flatMap((row) => Array.from(row)) }];
+    });
     return joined.length > 0 ? Object.fromEntries(joined) : undefined;
   }
 
@@ -116,22 +157,19 @@ export class Sequence {
     sampling?: Sampling,
     options: StepOptions = {},
   ): Promise<Choice | undefined> {
-    await this.#reach(this.#tokens.length + tokens.length);
-    const outputs = ["next_tokens", ...(options.logits ? ["logits"] : []), ...this.#inspected.keys()];
-    const variant = this.variant(phase);
-    const requests: RunRequest[] = [];
-    for (let start = 0, { rows } = variant.dims; start < tokens.length; start += rows) {
-      const request = this.#request(
-        tokens.slice(start, start + rows),
-        start,
-        start + rows < tokens.length ? undefined : sampling,
-      );
-      requests.push({ ...request, outputs, onKernel: options.onKernel });
-    }
-    const results = await this.#executor.runTogether(variant, requests, options.checkpoint);
-    for (const [name, steps] of this.#inspected) steps.push(...results.map((chunk) => chunk[name]));
-    this.#append(phase, tokens);
-    return sampling && this.#choiceOf(results[results.length - 1]);
+    const results = await this.#advance(phase, tokens, sampling, sampling ? 1 : 0, options);
+    return sampling && this.#choiceOf(results, 0, this.length - 1);
+  }
+
+  /** Appends tokens in one decode step, and chooses the token after each. A choice is checked only when it is asked for. */
+  async verify(
+    tokens: readonly number[],
+    sampling: Sampling,
+    options: StepOptions = {},
+  ): Promise<(row: number) => Choice> {
+    const start = this.length;
+    const results = await this.#advance("decode", tokens, sampling, tokens.length, options);
+    return (row) => this.#choiceOf(results, row, start + row);
   }
 
   /**
@@ -148,8 +186,8 @@ export class Sequence {
     while (this.#inFlight.length < wanted) {
       const feed = this.#inFlight.length > 0 ? { output: "next_tokens", input: "tokens" } : undefined;
       const lane = (length + this.#inFlight.length) % lanes.length;
-      const results = this.#executor.run(this.variant("decode"), {
-        ...this.#request([token], this.#inFlight.length, sampling),
+      const results = this.#runOne("decode", {
+        ...this.#request([token], this.#inFlight.length, sampling, 1),
         outputs: ["next_tokens"],
         lane,
         feed,
@@ -162,7 +200,7 @@ export class Sequence {
     this.#inFlight.shift();
     this.#append("decode", [token]);
     this.#lastChosen = results.next_tokens.data[0];
-    return this.#choiceOf(results);
+    return this.#choiceOf(results, 0, this.length - 1);
   }
 
   /** Waits for the steps that were started in vain. The state holds their tokens, so the sequence does too. */
@@ -176,7 +214,7 @@ export class Sequence {
 
   /** In a Program that scores: appends tokens, and gives the log of the probability that each has for its target. */
   async score(tokens: readonly number[], targets: readonly number[]): Promise<Float32Array> {
-    const { log_probabilities } = await this.#executor.run(this.variant("prefill"), {
+    const { log_probabilities } = await this.#runOne("prefill", {
       dims: { rows: tokens.length, outputs: tokens.length },
       inputs: {
         ...this.#rowInputs(tokens, 0),
@@ -188,46 +226,79 @@ export class Sequence {
     return log_probabilities.data as Float32Array;
   }
 
-  /** For tokens that lie `ahead` of those that it holds. */
-  #request(tokens: readonly number[], ahead: number, sampling: Sampling | undefined): RunRequest {
-    const rows = this.#rowInputs(tokens, ahead);
-    const last = tokens.length - 1;
-    const draw = sampling && {
-      ...sampling,
-      slot: this.#slot,
-      position: rows.positions[last],
-      topK: Math.min(sampling.topK, 2 ** 31 - 1),
-      seedLow: sampling.seed % 2 ** 32,
-      seedHigh: Math.floor(sampling.seed / 2 ** 32),
-    };
-    this.steps++;
-    return {
-      dims: { rows: tokens.length, outputs: draw ? 1 : 0 },
-      inputs: {
-        ...rows,
-        output_rows: Int32Array.from(draw ? [last] : []),
-        draws: Int32Array.from(draw ? DRAW_FIELDS.map((field) => draw[field]) : []),
-        settings: Float32Array.from(draw ? SETTING_FIELDS.map((field) => draw[field]) : []),
-      },
-    };
+  async #runOne(phase: Phase, request: RunRequest): Promise<Results> {
+    return (await this.#runner.runTogether(this.variant(phase), [request]))[0];
   }
 
-  #choiceOf({ next_tokens, logits }: Results): Choice {
-    const [token, checksum] = next_tokens.data;
-    if (token < 0) {
-      throw new PlanrunError(
-        "logits_invalid",
-        `the logits at position ${this.#tokens.length - 1} are NaN or infinite`,
-        {
-          hint: "the checkpoint may be damaged",
-        },
+  /** Gives the results of the last chunk, whose last `chosen` rows each choose a token. */
+  async #advance(
+    phase: Phase,
+    tokens: readonly number[],
+    sampling: Sampling | undefined,
+    chosen: number,
+    options: StepOptions,
+  ): Promise<Results> {
+    await this.#reach(this.length + tokens.length);
+    const { logits, onKernel, checkpoint, hidden } = options;
+    const outputs = ["next_tokens", ...(logits ? ["logits"] : []), ...this.#rows.keys()];
+    const variant = this.variant(phase, tokens.length);
+    const requests: RunRequest[] = [];
+    for (let start = 0, { rows } = variant.dims; start < tokens.length; start += rows) {
+      const { dims, inputs } = this.#request(
+        tokens.slice(start, start + rows),
+        start,
+        sampling,
+        start + rows < tokens.length ? 0 : chosen,
+      );
+      const given = hidden && { [HIDDEN]: joinRows(hidden.slice(start, start + rows)) };
+      requests.push({ dims, inputs: { ...inputs, ...given }, outputs, onKernel });
+    }
+    const results = await this.#runner.runTogether(variant, requests, checkpoint);
+    for (const [name, rows] of this.#rows) {
+      rows.length = this.length;
+      for (const { shape, data } of results.map((chunk) => chunk[name]))
+        for (let at = 0; at < data.length; at += shape[1]) rows.push(data.subarray(at, at + shape[1]) as Float32Array);
+    }
+    this.#append(phase, tokens);
+    return results[results.length - 1];
+  }
+
+  /** For tokens that lie `ahead` of those that it holds. */
+  #request(tokens: readonly number[], ahead: number, sampling: Sampling | undefined, chosen: number): RunRequest {
+    const rows = this.#rowInputs(tokens, ahead);
+    const output_rows = Int32Array.from({ length: chosen }, (_, index) => tokens.length - chosen + index);
+    const [draws, settings] = [
+      new Int32Array(chosen * DRAW_FIELDS.length),
+      new Float32Array(chosen * SETTING_FIELDS.length),
+    ];
+    for (const [index, row] of output_rows.entries()) {
+      // A predictor's row is one behind the model's that chooses the same token, and must have that row's noise.
+      const draw = drawOf(sampling as Sampling, rows.positions[row] + Number(this.#predicts));
+      draws.set(
+        DRAW_FIELDS.map((field) => (field === "slot" ? this.#slot : draw[field])),
+        index * DRAW_FIELDS.length,
+      );
+      settings.set(
+        SETTING_FIELDS.map((field) => draw[field]),
+        index * SETTING_FIELDS.length,
       );
     }
+    this.steps++;
+    return { dims: { rows: tokens.length, outputs: chosen }, inputs: { ...rows, output_rows, draws, settings } };
+  }
+
+  #choiceOf({ next_tokens, logits }: Results, row: number, position: number): Choice {
+    const words = next_tokens.data.slice(row * CHOICE_FIELDS.length, (row + 1) * CHOICE_FIELDS.length);
+    const [token, checksum] = words;
+    if (token < 0)
+      throw new PlanrunError("logits_invalid", `the logits at position ${position} are NaN or infinite`, {
+        hint: "the checkpoint may be damaged",
+      });
     return {
       token,
       checksum: checksum >>> 0,
-      best: new Float32Array(next_tokens.data.buffer)[CHOICE_FIELDS.indexOf("best")],
-      logits: logits?.data as Float32Array | undefined,
+      best: new Float32Array(words.buffer)[CHOICE_FIELDS.indexOf("best")],
+      logits: logits?.data.subarray(row * logits.shape[1], (row + 1) * logits.shape[1]) as Float32Array | undefined,
     };
   }
 

@@ -1,5 +1,6 @@
 import { PlanrunError } from "../../host/errors.js";
 import { quote, suggest } from "../../host/text.js";
+import type { Draw } from "../../kernels/sampling.js";
 import type { ModelDefaults } from "../../models/model.js";
 import { findingsOf } from "../../plan/issues.js";
 import { type GenerationSettings, generationSchema } from "../../plan/schema.js";
@@ -25,6 +26,8 @@ export interface GenerateOptions {
    * result of a fresh load. `all` also keeps generated tokens, whose state may differ from a prompt's in the last bits.
    */
   readonly reuse?: "none" | "prompt" | "all";
+  /** False decodes this call without the plan's drafter. The tokens are the same. */
+  readonly draft?: boolean;
   readonly signal?: AbortSignal;
 }
 
@@ -56,7 +59,7 @@ const PLAN_KEYS = {
   templateVariables: "template_variables",
 } as const;
 
-const OPTION_NAMES = [...Object.keys(PLAN_KEYS), "ignoreEos", "logits", "reuse", "signal"];
+const OPTION_NAMES = [...Object.keys(PLAN_KEYS), "ignoreEos", "logits", "reuse", "draft", "signal"];
 const REUSES = ["none", "prompt", "all"];
 
 /** Below this, sampling is greedy in all but exact ties, and dividing by it could overflow. */
@@ -110,3 +113,17 @@ export function resolveSettings(options: GenerateOptions, plan: GenerationSettin
 }
 
 export const GREEDY: Sampling = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, seed: 0 };
+
+/** What chooses the token after the one at `position`. */
+export function drawOf({ temperature, topK, topP, minP, repetitionPenalty, seed }: Sampling, position: number): Draw {
+  return {
+    temperature,
+    topP,
+    minP,
+    repetitionPenalty,
+    position,
+    topK: Math.min(topK, 2 ** 31 - 1),
+    seedLow: seed % 2 ** 32,
+    seedHigh: Math.floor(seed / 2 ** 32),
+  };
+}

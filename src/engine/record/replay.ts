@@ -6,7 +6,7 @@ import { digestsOf, fileDifference } from "../../models/lock.js";
 import { type Model, modelFrom } from "../../models/model.js";
 import { PlanError } from "../../plan/diagnostic.js";
 import { ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
-import { contextTokensOf } from "../../planner/plan-model.js";
+import { contextTokensOf } from "../../planner/bounds.js";
 import { candidates, chooseDevice } from "../../validate/chain.js";
 import { thisMachine } from "../../validate/machine.js";
 import { unsupportedSettings } from "../../validate/unsupported.js";
@@ -106,13 +106,15 @@ async function seatFor(
   adjust: (local: DeviceProfile) => DeviceProfile,
   options: TransferOptions,
 ): Promise<Seat> {
-  // The record holds what these keys led to, and the files that they name may be elsewhere.
+  // The record holds what these keys led to, and the files that they name may be elsewhere. Drafting changes no bit.
   const settled = {
     device: { backend: spec.backend, device: spec.device },
     fallback: null,
     device_policy: null,
     device_profile: null,
     generation: null,
+    drafting: null,
+    prediction_source: null,
     prepared_checkpoint_cache: null,
     required_device_capabilities: null,
   };
@@ -161,7 +163,7 @@ async function rerun(
   const choices: Choice[] = [];
   for (const [index, recorded] of stretches.entries()) {
     const end = Math.min(stretches[index + 1]?.position ?? Number.POSITIVE_INFINITY, record.tokens.length);
-    const { device, sequence } = await seatFor(
+    const { dispose, sequence } = await seatFor(
       host,
       record,
       model,
@@ -180,7 +182,7 @@ async function rerun(
         choices.push({ ...choice, logits: undefined });
       }
     } finally {
-      await device.dispose();
+      await dispose();
     }
   }
   return choices;

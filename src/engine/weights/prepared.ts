@@ -21,6 +21,13 @@ import { Converter, type Sink } from "./convert.js";
 
 const BLOCK_BYTES = 2 ** 22;
 
+export interface PreparedSettings {
+  readonly folder: string;
+  readonly maxBytes: number;
+  /** All that the weights are read from. */
+  readonly sources: readonly ModelSource[];
+}
+
 interface Entry {
   readonly slot: Slot;
   readonly name: string;
@@ -85,10 +92,14 @@ async function writeEntry(
 }
 
 /** The slots that take more than a copy to read. Those that are read again and again come first. */
-async function entriesOf(host: Host, model: ModelSource, program: Program): Promise<Entry[]> {
-  const identity = digestText(
-    canonicalJson([host.version, host.build(), await digestsOf(model.files, fileNamesOf(model))]),
-  );
+async function entriesOf(
+  host: Host,
+  model: ModelSource,
+  program: Program,
+  sources: readonly ModelSource[],
+): Promise<Entry[]> {
+  const digests = await Promise.all(sources.map((source) => digestsOf(source.files, fileNamesOf(source))));
+  const identity = digestText(canonicalJson([host.version, host.build(), digests]));
   const rank = ({ tier }: Slot): number => ["disk", "expert_cache", "host", undefined].indexOf(tier);
   return program.slots
     .flatMap((slot) => {
@@ -125,12 +136,11 @@ export class PreparedWeights {
     host: Host,
     model: ModelSource,
     program: Program,
-    folder: string,
-    maxBytes: number,
+    { folder, maxBytes, sources }: PreparedSettings,
     { signal, onNotice }: TransferOptions,
   ): Promise<PreparedWeights> {
     const prepared = new PreparedWeights(host, onNotice);
-    const all = await entriesOf(host, model, program);
+    const all = await entriesOf(host, model, program, sources);
     let left = maxBytes;
     const kept = all.filter(({ bytes }) => {
       if (bytes > left) return false;

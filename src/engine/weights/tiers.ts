@@ -4,7 +4,7 @@ import type { Program } from "../../planner/program.js";
 import { ExpertCache } from "./expert-cache.js";
 import { LayerStream } from "./layer-stream.js";
 import { Mover } from "./mover.js";
-import { PreparedWeights } from "./prepared.js";
+import { type PreparedSettings, PreparedWeights } from "./prepared.js";
 import type { WeightStore } from "./store.js";
 
 /** What brings a Program the weights that do not stay on the device. */
@@ -15,10 +15,10 @@ export interface Tiers {
 
 export interface FileSettings {
   readonly maxOpen: number;
-  readonly prepared?: { readonly folder: string; readonly maxBytes: number };
+  readonly prepared?: PreparedSettings;
 }
 
-/** Downloads and prepares a model's weights, and puts each in its tier. */
+/** Prepares a model's weights, and puts each in its tier. */
 export async function loadWeights(
   host: Host,
   model: ModelSource,
@@ -29,11 +29,7 @@ export async function loadWeights(
 ): Promise<Tiers> {
   const { streaming, expertCache, slots } = program;
   if (model.gate) model.gate.limit = maxOpen;
-  await model.files.fetch(
-    model.weightFiles.map(({ name }) => name),
-    options,
-  );
-  const prepared = cache && (await PreparedWeights.open(host, model, program, cache.folder, cache.maxBytes, options));
+  const prepared = cache && (await PreparedWeights.open(host, model, program, cache, options));
   await store.load(model.params, { ...options, prepared });
   const mover = new Mover(host, model.params, prepared);
   const layers = streaming && new LayerStream(streaming, slots, store.regions, mover);

@@ -30,6 +30,8 @@ export interface DeltaAttrs {
   readonly keySize: number;
   /** Head h reads the key head h % keyHeads. Otherwise neighbouring heads share one. */
   readonly tiled: boolean;
+  /** A slot has this many states, of which position p writes number p % versions, so that rows can be taken back. Default: 1. */
+  readonly versions?: number;
 }
 
 /** Added to the squared length of a query or key, before it is made 1. */
@@ -41,7 +43,7 @@ export const DELTA_EPSILON = 1e-6;
  *
  *     S = decay * S;  S += strength * (v - S k) k^T;  result = S q / sqrt(key size)
  *
- * The state is [slots, heads, value size, the key size rounded up to 4].
+ * The state is [slots * versions, heads, value size, the key size rounded up to 4].
  */
 const gated_delta: Op<DeltaAttrs> = {
   kernel: "delta",

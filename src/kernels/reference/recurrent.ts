@@ -21,7 +21,7 @@ export function runConvolution({ ports, operands, capacity }: ConvolutionKernel,
 }
 
 export function runDelta(kernel: DeltaKernel, rows: number, memory: Memory): void {
-  const { ports, operands, heads, keyHeads, keySize, valueSize, tiled } = kernel;
+  const { ports, operands, heads, keyHeads, keySize, valueSize, tiled, versions = 1 } = kernel;
   const [, mixed, decay, strength, slots, positions] = ports.map((operand) => memory.read[operand]);
   const [stride, width] = ports.map((operand) => operands[operand].columns);
   const [state, write] = [view(Float32Array, memory.bytes[ports[0]]), writerOf(memory, ports[6])];
@@ -36,8 +36,12 @@ export function runDelta(kernel: DeltaKernel, rows: number, memory: Memory): voi
         return values.map((value) => value / length);
       });
       for (let column = head * valueSize; column < (head + 1) * valueSize; column++) {
-        const own = state.subarray((slots(row) * heads * valueSize + column) * stride);
-        for (let i = 0; i < keySize; i++) own[i] = positions(row) === 0 ? 0 : own[i] * decay(row * heads + head);
+        const [old, own] = [versions - 1, 0].map((ahead) =>
+          state.subarray(
+            ((slots(row) * versions + ((positions(row) + ahead) % versions)) * heads * valueSize + column) * stride,
+          ),
+        );
+        for (let i = 0; i < keySize; i++) own[i] = positions(row) === 0 ? 0 : old[i] * decay(row * heads + head);
         const change =
           strength(row * heads + head) * (mixed(row * width + 2 * keyHeads * keySize + column) - dot(key, own));
         for (let i = 0; i < keySize; i++) own[i] += change * key[i];

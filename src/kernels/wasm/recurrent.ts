@@ -65,7 +65,7 @@ const UNIT_VALUES = 32;
 
 /** The new memory's product with the query follows from the old one's, so a value takes one pass to read and one to write. */
 export function writeDelta(module: WasmModule, kernel: DeltaKernel): void {
-  const { heads, keyHeads, keySize, valueSize, tiled, operands } = kernel;
+  const { heads, keyHeads, keySize, valueSize, tiled, operands, versions = 1 } = kernel;
   const [state, mixed, decay, strength, slots, positions, result] = kernel.ports;
   const [stride, width, values] = [operands[state].columns, operands[mixed].columns, heads * valueSize];
   const perHead = Math.ceil(valueSize / UNIT_VALUES);
@@ -76,7 +76,7 @@ export function writeDelta(module: WasmModule, kernel: DeltaKernel): void {
     (operand: number, address: string) =>
     (quad: number): string =>
       firstLanes(module, module.access("v128.load", operand, get(address), 16 * quad), keySize - 4 * quad);
-  const [q, k, memory] = [quadAt(mixed, "query"), quadAt(mixed, "key"), quadAt(state, "home")];
+  const [q, k, memory] = [quadAt(mixed, "query"), quadAt(mixed, "key"), quadAt(state, "old")];
   /** In two chains, since one would wait on the latency of every multiply-add. */
   const dot = (name: string, a: typeof q, b: typeof q): Lines => [
     set(
@@ -99,17 +99,21 @@ export function writeDelta(module: WasmModule, kernel: DeltaKernel): void {
       op("f32x4.div", module.float(1), op("f32x4.sqrt", op("f32x4.add", get(name), module.float(DELTA_EPSILON)))),
     ),
   ];
-  const storeMemory = (next: typeof q): Lines =>
-    quads.map((quad) => module.access("v128.store", state, get("home"), 16 * quad, next(quad)));
+  const storeMemory = (address: string, next: typeof q): Lines =>
+    quads.map((quad) => module.access("v128.store", state, get(address), 16 * quad, next(quad)));
+  const versionAt = (ahead: number): string =>
+    add(
+      mul(loadElement(module, slots, get("row")), versions),
+      op("i32.rem_u", add(loadElement(module, positions, get("row")), ahead), versions),
+    );
 
   const advanceValue = [
-    set(
-      "home",
-      module.address(state, mul(add(mul(loadElement(module, slots, get("row")), values), get("cell")), 4 * stride)),
+    ["old", "home"].map((name) =>
+      set(name, module.address(state, mul(add(mul(get(`${name}_version`), values), get("cell")), 4 * stride))),
     ),
     when(
       op("i32.eqz", loadElement(module, positions, get("row"))),
-      storeMemory(() => module.bits(0)),
+      storeMemory("old", () => module.bits(0)),
     ),
     dot("vfor_query", memory, q),
     dot("vfor_key", memory, k),
@@ -122,7 +126,7 @@ export function writeDelta(module: WasmModule, kernel: DeltaKernel): void {
       ),
     ),
     set("vchange", times(get("vstrength"), get("vmissing"), get("vkey_scale"))),
-    storeMemory((quad) => module.multiplyAdd(k(quad), get("vchange"), times(memory(quad), get("vdecay")))),
+    storeMemory("home", (quad) => module.multiplyAdd(k(quad), get("vchange"), times(memory(quad), get("vdecay")))),
     set(
       "vresult",
       times(
@@ -149,6 +153,8 @@ export function writeDelta(module: WasmModule, kernel: DeltaKernel): void {
       loop("row", 0, get("rows"), 1, [
         set("query", module.address(mixed, mul(add(mul(get("row"), width), mul(get("key_head"), keySize)), 4))),
         set("key", add(get("query"), 4 * keyHeads * keySize)),
+        set("old_version", versionAt(versions - 1)),
+        set("home_version", versionAt(0)),
         inverseLength("vquery_scale", q),
         inverseLength("vkey_scale", k),
         dot("voverlap", q, k),

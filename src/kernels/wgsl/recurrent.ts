@@ -41,7 +41,7 @@ export function convolutionShader(kernel: ConvolutionKernel): WgslKernel {
  * row to its last. The new memory's product with the query follows from the old one's, so a row needs one reduction.
  */
 export function deltaShader(kernel: DeltaKernel): WgslKernel {
-  const { heads, keyHeads, keySize, valueSize, tiled, operands } = kernel;
+  const { heads, keyHeads, keySize, valueSize, tiled, operands, versions = 1 } = kernel;
   const [state, mixed, decay, strength, slots, positions, result] = kernel.ports;
   const [stride, width, values] = [operands[state].columns, operands[mixed].columns, heads * valueSize];
   const [shader, workgroup] = [new Shader(kernel), workgroupOf(kernel)];
@@ -68,6 +68,8 @@ export function deltaShader(kernel: DeltaKernel): WgslKernel {
     team,
     workgroup,
   );
+  const versionAt = (ahead: number): string =>
+    `((slot * ${versions} + (position + ${ahead}) % ${versions}) * ${values} + value) * ${stride}`;
   const slotOf = (row: string): string => loadElement(shader, slots, row);
   const main = code`
     let lane = thread % ${team};
@@ -79,11 +81,12 @@ export function deltaShader(kernel: DeltaKernel): WgslKernel {
     ${quads.map((quad) => `var memory${quad} = vec4(0.0);`)}
     for (var row = 0; row < rows; row++) {
       let slot = ${slotOf("row")};
-      let home = (slot * ${values} + value) * ${stride};
-      if (${loadElement(shader, positions, "row")} == 0) {
+      let position = ${loadElement(shader, positions, "row")};
+      let home = ${versionAt(0)};
+      if (position == 0) {
         ${quads.map((quad) => `memory${quad} = vec4(0.0);`)}
       } else if (row == 0 || ${slotOf("max(row - 1, 0)")} != slot) {
-        ${quads.map((quad) => `memory${quad} = ${stateQuad}(home, ${at(quad)});`)}
+        ${quads.map((quad) => `memory${quad} = ${stateQuad}(${versionAt(versions - 1)}, ${at(quad)});`)}
       }
       let query = row * ${width} + key_head * ${keySize};
       var recalled = vec3(0.0);
@@ -104,7 +107,7 @@ export function deltaShader(kernel: DeltaKernel): WgslKernel {
       if (wanted == value && lane == 0) {
         ${storeElements(shader, result, `row * ${values} + value`, [`(decay * sums[0].x + change * sums[0].z) * inverse.x * ${floatLiteral(keySize ** -0.5)}`])}
       }
-      if (wanted == value && (row == rows - 1 || ${slotOf("min(row + 1, rows - 1)")} != slot)) {
+      if (wanted == value && (row + ${versions} >= rows || ${slotOf(`min(row + ${versions}, rows - 1)`)} != slot)) {
         ${quads.map((quad) => [
           `if (${at(quad)} < ${stride}) {`,
           storeElements(

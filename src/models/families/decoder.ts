@@ -1,22 +1,44 @@
-import type { Block, HirModule } from "../../graph/blocks.js";
+import type { Block, Predictor } from "../../graph/blocks.js";
 import type { Extent, WeightCatalog } from "../weights.js";
 import type { DecoderConfig } from "./decoder-config.js";
+import type { Build } from "./family.js";
 import { Layer, type LayerStyle, rmsNorm } from "./layer.js";
 
 export interface DecoderStyle extends LayerStyle {
   readonly embeddingScale?: number;
   readonly softCap?: number;
+  /** The blocks of its multi-token-prediction layer. */
+  readonly predictorBlocks?: (layer: Layer) => Block[];
+}
+
+function predictorOf(config: DecoderConfig, style: DecoderStyle, heads: WeightCatalog): Predictor | undefined {
+  const { hidden_size, num_hidden_layers } = config.common;
+  const hidden: Extent = ["hidden", hidden_size];
+  const { isGguf } = heads;
+  const root = isGguf
+    ? `blk.${num_hidden_layers}.nextn.`
+    : heads.prefixInUse("model.language_model.mtp.", "model.mtp.", "mtp.");
+  const names = isGguf
+    ? ["eh_proj", "enorm", "hnorm", "shared_head_norm"]
+    : ["fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"];
+  const [join, ...norms] = names.map((name) => root + name);
+  if (!style.predictorBlocks || !heads.has(`${join}.weight`)) return undefined;
+  const [tokenNorm, hiddenNorm, norm] = norms.map((name) => rmsNorm(config, heads, name, hidden, style.zeroCentred));
+  const blocks = style.predictorBlocks(new Layer(config, heads, style, root, isGguf ? num_hidden_layers : 0));
+  return {
+    tokenNorm,
+    hiddenNorm,
+    join: heads.projection(join, hidden, ["hidden", 2 * hidden_size]),
+    blocks: blocks.map(({ layer: _, ...block }) => ({ ...block, name: `predictor.${block.kind}` })),
+    norm,
+  };
 }
 
 /** An embedding, the blocks that `blocksOf` gives for each layer, and a head. */
-export function decoder(
-  config: DecoderConfig,
-  blocksOf: (layer: Layer) => Block[],
-  style: DecoderStyle = {},
-): (weights: WeightCatalog) => HirModule {
+export function decoder(config: DecoderConfig, blocksOf: (layer: Layer) => Block[], style: DecoderStyle = {}): Build {
   const { vocab_size, hidden_size, num_hidden_layers, tie_word_embeddings, max_position_embeddings } = config.common;
   const hidden: Extent = ["hidden", hidden_size];
-  return (weights) => {
+  return (weights, heads) => {
     const root = weights.prefixInUse("model.language_model.", "language_model.model.", "language_model.", "model.");
     const [embedding, norm, head] = weights.isGguf
       ? ["token_embd", "output_norm", "output"]
@@ -41,6 +63,7 @@ export function decoder(
       projection: { weight },
       softCap: style.softCap,
     });
-    return { stage: "hir", blocks, vocabularySize: vocab_size, contextTokens };
+    const predictor = heads && predictorOf(config, style, heads);
+    return { stage: "hir", blocks, vocabularySize: vocab_size, contextTokens, ...(predictor && { predictor }) };
   };
 }

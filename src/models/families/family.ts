@@ -22,9 +22,12 @@ export interface Family extends Names {
     /** Config keys beyond those that all families have, from the architecture's metadata. */
     config?(metadata: Json, common: Json, name: string): Json;
   };
-  /** Checks the config, before any weights file is opened. The result builds the blocks from the tensor headers. */
-  configure(config: Json, name: string): (weights: WeightCatalog) => HirModule;
+  /** Checks the config, before any weights file is opened. */
+  configure(config: Json, name: string): Build;
 }
+
+/** Builds the blocks from the tensor headers, and with `heads`, the predictor too if the family has one and they hold it. */
+export type Build = (weights: WeightCatalog, heads?: WeightCatalog) => HirModule;
 
 /** A size in a config, with the value that transformers gives it when it is absent. */
 export const size = (fallback: number) =>

@@ -73,7 +73,7 @@ export const qwen35: Family = {
     return decoder(
       config,
       (layer) => [recurs(layer.index) ? layer.delta(delta) : layer.attention(attention), layer.mlp()],
-      { zeroCentred: true },
+      { zeroCentred: true, predictorBlocks: (layer) => [layer.attention(attention), layer.mlp()] },
     );
   },
 };

@@ -5,7 +5,8 @@ import { quote } from "../../host/text.js";
 import { generationSchema } from "../../plan/schema.js";
 import { parseWith } from "../json.js";
 import type { Model, ModelDefaults } from "../model.js";
-import { WeightCatalog } from "../weights.js";
+import type { Checkpoint } from "../stored.js";
+import { predictorReader, WeightCatalog } from "../weights.js";
 import { ggufConfig } from "./config.js";
 import { readGgufCheckpoint } from "./files.js";
 import { type Metadata, section } from "./header.js";
@@ -46,18 +47,18 @@ function refuseUntaken(weights: WeightCatalog, layers: number, name: string): vo
     );
 }
 
+export function ggufCatalogOf({ tensors }: Checkpoint): WeightCatalog {
+  return new WeightCatalog(tensors, { isGguf: true, configName: "its metadata", types: [...GGUF_ENCODINGS.keys()] });
+}
+
 export async function readGgufModel(files: ModelFiles, chosen: string): Promise<Model> {
   const checkpoint = await readGgufCheckpoint(files, chosen);
-  const { tensors, weightFiles, metadata } = checkpoint;
+  const { weightFiles, metadata } = checkpoint;
   const [{ name }] = weightFiles;
   const { family, config } = ggufConfig(checkpoint, name);
   const settings = tokenizerSettings(metadata, name);
-  const weights = new WeightCatalog(tensors, {
-    isGguf: true,
-    configName: "its metadata",
-    types: [...GGUF_ENCODINGS.keys()],
-  });
-  const graph = family.configure(config, name)(weights);
+  const [weights, build] = [ggufCatalogOf(checkpoint), family.configure(config, name)];
+  const graph = build(weights);
   refuseUntaken(weights, Number(config.num_hidden_layers), name);
   return {
     files,
@@ -66,6 +67,7 @@ export async function readGgufModel(files: ModelFiles, chosen: string): Promise<
     weightFiles,
     chosenFile: name,
     otherFiles: [],
+    withPredictor: predictorReader(build, () => ggufCatalogOf(checkpoint)),
     defaults: readDefaults(metadata, name, settings.endTokens),
     readTokenizer: async () =>
       settings.kind ? ggufTokenizer(settings, await checkpoint.wholeMetadata(), name) : undefined,

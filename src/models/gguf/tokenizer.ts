@@ -71,6 +71,7 @@ export function ggufTokenizer(settings: TokenizerSettings, metadata: Metadata, n
       return UTF8.decode(Uint8Array.from(settings.addsSpace && bytes[0] === 32 ? bytes.slice(1) : bytes));
     },
     isSpecial: (token) => types[token] === control,
+    spellings: () => texts.map((text) => (/^\[PAD\d+\]$/.test(text) ? undefined : text)),
     endTokens: vocabulary.endTokens,
     chatStart: start,
     namedTokens: Object.fromEntries(named.map(([key, token]) => [key, texts[token]])),

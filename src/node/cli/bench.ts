@@ -11,6 +11,7 @@ import { printJson } from "./terminal.js";
 import { type ModelFlags, withSession } from "./with-session.js";
 
 interface BenchFlags extends ModelFlags {
+  readonly prompt?: string;
   readonly promptTokens: number;
   readonly maxTokens: number;
   readonly runs: number;
@@ -20,15 +21,22 @@ interface BenchFlags extends ModelFlags {
 
 export async function benchCommand(
   plan: string,
-  { model, locked, promptTokens, maxTokens, runs, json, profileKernels: profiled }: BenchFlags,
+  { model, locked, prompt: text, promptTokens: wanted, maxTokens, runs, json, profileKernels: profiled }: BenchFlags,
 ): Promise<void> {
-  const beforeLoad = ({ contextTokens }: Prompter): void => {
+  let prompt: readonly number[] = [];
+  let promptTokens = wanted;
+  const beforeLoad = (prompter: Prompter): void => {
+    const { contextTokens, vocabularySize } = prompter;
+    prompt =
+      text === undefined
+        ? syntheticPrompt(Math.min(wanted, contextTokens), vocabularySize)
+        : prompter.prepare({ prompt: text }, {}).prompt;
+    if (text !== undefined) promptTokens = prompt.length;
     if (promptTokens + maxTokens <= contextTokens) return;
     const message = `${promptTokens} prompt tokens and ${maxTokens} new ones do not fit the context of ${contextTokens}`;
     throw new PlanrunError("context_exceeded", message, { hint: "lower --prompt-tokens or --max-tokens" });
   };
   await withSession(plan, { model, locked, beforeLoad }, async (session, signal) => {
-    const prompt = syntheticPrompt(promptTokens, session.prompter.vocabularySize);
     const options = {
       maxTokens,
       temperature: 0,
@@ -39,8 +47,15 @@ export async function benchCommand(
       signal,
     } as const;
     const timed: GenerationStats[] = [];
+    const plain: number[] = [];
     const { tokens } = await session.generate(prompt, options).result;
-    while (timed.length < runs) timed.push((await session.generate(prompt, options).result).stats);
+    while (timed.length < runs) {
+      timed.push((await session.generate(prompt, options).result).stats);
+      if (timed[0].draft)
+        plain.push(
+          (await session.generate(prompt, { ...options, draft: false }).result).stats.decode_tokens_per_second,
+        );
+    }
 
     const rates = {
       prefill: timed.map((run) => run.prefill_tokens_per_second),
@@ -57,10 +72,23 @@ export async function benchCommand(
         kernels: await profileKernels(seat.sequence, { prompt, decodeSteps: maxTokens - 1, runs, signal }),
         ceilings: await measureCeilings(seat.device),
       })));
+    const drafting = stats.draft && {
+      plain_tokens_per_second: median(plain),
+      gain: stats.decode_tokens_per_second / median(plain),
+    };
     const { device, fallbacks } = session;
     const software = device.device.startsWith("software:");
     if (json)
-      return printJson({ device, software_adapter: software, fallbacks, stats, runs: rates, tokens, ...profile });
+      return printJson({
+        device,
+        software_adapter: software,
+        fallbacks,
+        stats,
+        runs: rates,
+        tokens,
+        drafting,
+        ...profile,
+      });
     const summary = (values: number[]): string =>
       `${median(values).toFixed(1)} tokens/s (${Math.min(...values).toFixed(1)} to ${Math.max(...values).toFixed(1)})`;
     console.log(
@@ -73,6 +101,12 @@ export async function benchCommand(
     console.log(
       `memory      ${formatBytes(stats.device_peak_bytes)} on the device, ${formatBytes(stats.device_weight_peak_bytes)} of it weights`,
     );
+    if (drafting && stats.draft) {
+      const verdict = `${drafting.gain.toFixed(2)} times plain decoding${drafting.gain < 1 ? ", so drafting loses here" : ""}`;
+      console.log(
+        `drafting    ${verdict}; ${stats.draft.accepted} of ${stats.draft.proposed} accepted in ${stats.draft.rounds} rounds`,
+      );
+    }
     for (const [label, tier] of [
       ["layers", stats.residency],
       ["experts", stats.expert_cache],

@@ -96,7 +96,8 @@ function buildProgram(): Command {
     .action(async (plan, flags) => (await import("./run.js")).runCommand(plan, flags));
 
   modelCommand(program, "bench", "measure prefill and decode speed")
-    .option("--prompt-tokens <count>", "the length of the prompt", count, 128)
+    .option("--prompt <text>", "a prompt of your own, which the gain from drafting depends on")
+    .option("--prompt-tokens <count>", "the length of a made-up prompt", count, 128)
     .option("--max-tokens <count>", "the tokens to generate", count, 32)
     .option("--runs <count>", "timed runs, after one to warm up", count, 3)
     .option("--profile-kernels", "add each kernel's time and rates, beside the device's measured ceilings")

@@ -7,7 +7,7 @@ import { PlanrunError } from "../../host/errors.js";
 import { type DeviceProfile, deviceName, findDevice, type Geometries, type Profile } from "../../host/profile.js";
 import { internalsOf } from "../../plan/execution-plan.js";
 import { readProfileFile } from "../../plan/files.js";
-import { contextTokensOf } from "../../planner/plan-model.js";
+import { contextTokensOf } from "../../planner/bounds.js";
 import { targetOf } from "../../planner/target.js";
 import { checkProgram } from "../../validate/model.js";
 import { demandModel, localMachine } from "../../validate/stages.js";

@@ -1,4 +1,4 @@
-import type { Block, HirModule } from "../../graph/blocks.js";
+import type { Block, HirModule, Predictor } from "../../graph/blocks.js";
 import type { Tensor } from "../../graph/builder.js";
 import type { GraphData } from "../../graph/node.js";
 import { DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
@@ -28,15 +28,10 @@ function lowerBlock(step: StepGraph, block: Block, hidden: Tensor): Tensor {
   }
 }
 
-function sample(step: StepGraph, logits: Tensor): void {
+function sample(step: StepGraph, logits: Tensor, name = "history"): void {
   const { graph } = step;
   graph.block = "sampler";
-  const history = step.remember(
-    "history",
-    [step.options.contextTokens, 1],
-    "i32",
-    graph.reshape(step.tokens, ["rows", 1]),
-  );
+  const history = step.remember(name, [step.options.contextTokens, 1], "i32", graph.reshape(step.tokens, ["rows", 1]));
   const draws = graph.input("draws", ["outputs", DRAW_FIELDS.length], "i32");
   const settings = graph.input("settings", ["outputs", SETTING_FIELDS.length]);
   graph.output("next_tokens", graph.apply("sample", [logits, history, draws, settings]));
@@ -52,6 +47,9 @@ function score({ graph }: StepGraph, logits: Tensor): void {
 }
 
 const FINAL_NORM = "final_norm";
+
+/** Each row's final hidden state: an output of a model that has a predictor, and an input and an output of that. */
+export const HIDDEN = "predictor:hidden";
 
 /** The names of the hidden state after a block: the block's own, and its layer's if it is that layer's last. */
 function namesAfter(blocks: readonly Block[], index: number): string[] {
@@ -72,20 +70,46 @@ export function activationNames({ blocks }: HirModule): string[] {
  * - `outputs`: rows whose next token is wanted, perhaps none. Inputs `output_rows`, `draws` and `settings`.
  * The outputs are `next_tokens` and `logits`. A model that scores takes `targets`, and gives `log_probabilities`.
  */
-export function lowerBlocks({ blocks, scoring }: HirModule, options: LoweringOptions): GraphData {
+export function lowerBlocks({ blocks, scoring, predictor }: HirModule, options: LoweringOptions): GraphData {
   const step = new StepGraph(options);
   const { graph } = step;
   const wanted = new Set(scoring ? [] : options.inspect);
   const logits = blocks.reduce((hidden, block, index) => {
-    if (block.kind === "head" && wanted.has(FINAL_NORM)) {
+    if (block.kind === "head" && (wanted.has(FINAL_NORM) || predictor)) {
       // The head itself norms only the rows whose logits are wanted.
       graph.block = FINAL_NORM;
-      graph.output(FINAL_NORM, step.norm(block.norm, hidden));
+      const normed = step.norm(block.norm, hidden);
+      if (wanted.has(FINAL_NORM)) graph.output(FINAL_NORM, normed);
+      if (predictor) graph.output(HIDDEN, normed);
     }
     const result = lowerBlock(step, block, hidden);
     for (const name of namesAfter(blocks, index)) if (wanted.has(name)) graph.output(name, result);
     return result;
   }, step.tokens);
   (scoring ? score : sample)(step, logits);
+  return graph.toJSON();
+}
+
+/** One step of a model's predictor, whose `tokens` are those that follow the positions of its hidden states. */
+export function lowerPredictor({ blocks }: HirModule, predictor: Predictor, options: LoweringOptions): GraphData {
+  const step = new StepGraph(options);
+  const { graph } = step;
+  const embedded = lowerBlock(step, blocks[0], step.tokens);
+  graph.block = "predictor.join";
+  const rows = [
+    step.norm(predictor.tokenNorm, embedded),
+    step.norm(predictor.hiddenNorm, graph.input(HIDDEN, embedded.shape)),
+  ];
+  const hidden = predictor.blocks.reduce(
+    (x, block) => lowerBlock(step, block, x),
+    step.project(predictor.join, graph.concat(rows, 1)),
+  );
+  graph.block = "predictor.norm";
+  graph.output(HIDDEN, step.norm(predictor.norm, hidden));
+  sample(
+    step,
+    lowerBlock(step, { ...blocks[blocks.length - 1], norm: predictor.norm } as Block, hidden),
+    "predictor.history",
+  );
   return graph.toJSON();
 }

@@ -9,6 +9,8 @@ export interface LoweringOptions {
   readonly sequences: number;
   /** The most rows of one sequence in one step, which a window's ring must have room for. */
   readonly maxRows: number;
+  /** The most tokens that can be taken back, even from a window or a recurrent state. */
+  readonly rollback?: number;
   readonly kvFormat: "f32" | "f16" | "q8";
   /** Activations that become outputs too, with one row for each token. */
   readonly inspect?: readonly string[];
@@ -30,9 +32,9 @@ export class StepGraph extends ModelGraph {
     this.options = options;
   }
 
-  /** A state with this shape for each sequence. */
-  state(name: string, shape: readonly number[], format: Format = "f32"): Tensor {
-    return this.graph.leaf({ kind: "state", name }, [this.options.sequences, ...shape], format);
+  /** A state with this shape for each sequence, or for each of its versions. */
+  state(name: string, shape: readonly number[], format: Format = "f32", versions = 1): Tensor {
+    return this.graph.leaf({ kind: "state", name }, [this.options.sequences * versions, ...shape], format);
   }
 
   /** A state by position, with this step's rows in it. */

@@ -10,9 +10,9 @@ import type { Diagnostic } from "../../plan/diagnostic.js";
 import { internalsOf } from "../../plan/execution-plan.js";
 import type { PlanDocument } from "../../plan/schema.js";
 import { deviceChain } from "../../plan/structure.js";
+import { contextTokensOf } from "../../planner/bounds.js";
 import { hostBytes } from "../../planner/host-memory.js";
 import { activationNames } from "../../planner/lower/blocks.js";
-import { contextTokensOf } from "../../planner/plan-model.js";
 import { copiesOf, type Lifetime, type Program, regionBytes, stepsOf } from "../../planner/program.js";
 import { transformedFormat } from "../../planner/transformation.js";
 import { reasonOf } from "../chain.js";
@@ -51,6 +51,13 @@ export interface Explanation {
     readonly device_limit_bytes: number | null;
   };
   readonly tiers: TierReport;
+  /** An external drafter's `device_bytes` are part of `memory` if it is on the same device. */
+  readonly drafting?: {
+    readonly mode: string;
+    readonly max_draft_tokens: number;
+    readonly device?: DeviceSpec;
+    readonly device_bytes?: number;
+  };
   readonly download_bytes: number;
   readonly dispatches_per_token: number;
   readonly weights: readonly { readonly format: string; readonly tensors: number; readonly bytes: number }[];
@@ -96,7 +103,7 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
   demandVariants(program, workload);
   const hir = workload.stage === "hir" ? workload : undefined;
   const names = new Map(program.kernels.map(({ key, name }: Kernel) => [key, name]));
-  const variants = program.variants.map((variant) => ({
+  const variants = program.variants.slice(0, 2).map((variant) => ({
     phase: hir ? variant.phase : "run",
     rows: hir ? variant.dims.rows : 0,
     schedule: stepsOf(variant).map(({ block = "", kernel }) => ({ block, kernel: names.get(kernel) as string })),
@@ -145,6 +152,13 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
       device_limit_bytes: Number.isFinite(limit) ? limit : null,
     },
     tiers: tiersOf(program),
+    ...(data.drafting.mode !== "disabled" && {
+      drafting: {
+        mode: data.drafting.mode,
+        max_draft_tokens: data.drafting.max_draft_tokens,
+        ...(program.drafter && { device: program.drafter.device, device_bytes: regionBytes(program.drafter) }),
+      },
+    }),
     download_bytes: await downloadBytes(model),
     dispatches_per_token: decode.length,
     weights: groupBy(pieces, ({ format }) => formatName(format)).map(([format, group]) => ({

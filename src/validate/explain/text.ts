@@ -13,11 +13,15 @@ export function summaryRows({
   dispatches_per_token,
   digest,
   tiers,
+  drafting,
 }: Explanation): [string, string][] {
   const size =
     model.parameters >= 1e9
       ? `${(model.parameters / 1e9).toFixed(2)} billion`
       : `${(model.parameters / 1e6).toFixed(2)} million`;
+  const drafter = drafting?.device
+    ? `; ${formatBytes(drafting.device_bytes ?? 0)} on ${deviceName(drafting.device)}`
+    : "";
   return [
     ["model", `${model.source}: ${model.dims ? "a tensor graph" : `${model.layers} layers`}, ${size} parameters`],
     ["device", `${deviceName(device)}${device.description ? ` (${device.description})` : ""}`],
@@ -33,6 +37,9 @@ export function summaryRows({
       : ["context", `${model.context_tokens} tokens`],
     ["dispatches", `${dispatches_per_token} a ${model.dims ? "run" : "token"}`],
     ...tierRows(tiers),
+    ...(drafting
+      ? [["drafting", `${drafting.mode}, up to ${drafting.max_draft_tokens} tokens${drafter}`] as [string, string]]
+      : []),
     ["download", download_bytes === 0 ? "nothing" : formatBytes(download_bytes)],
     ["plan digest", digest.slice(0, 16)],
   ];

@@ -1,0 +1,87 @@
+import type { Sequence } from "../generation/sequence.js";
+import type { Sampling } from "../generation/settings.js";
+
+/** Guesses how a sequence goes on. A wrong guess costs time, and never changes a token. */
+export interface Drafter {
+  /** At most `most` tokens to follow `tokens`, of which the target holds all but the last. */
+  propose(tokens: readonly number[], most: number, sampling: Sampling, checkpoint: () => void): Promise<number[]>;
+}
+
+/** The lengths of the n-grams that are looked for. A single token recurs too often to say what follows it. */
+const [SHORTEST_MATCH, LONGEST_MATCH] = [2, 8];
+
+/** What followed the longest earlier match of the last tokens; of equal ones, the latest. */
+export const promptLookup: Drafter = {
+  async propose(tokens, most) {
+    const last = tokens.length - 1;
+    let best = { length: SHORTEST_MATCH - 1, end: -1 };
+    for (let end = last - 1; end >= 0 && best.length < LONGEST_MATCH; end--) {
+      let length = 0;
+      while (length < LONGEST_MATCH && length <= end && tokens[end - length] === tokens[last - length]) length++;
+      if (length > best.length) best = { length, end };
+    }
+    // A match that runs into the end is a repetition, and goes round again.
+    return best.end < 0 ? [] : Array.from({ length: most }, (_, at) => tokens[best.end + 1 + (at % (last - best.end))]);
+  },
+};
+
+/** Appends tokens, and chooses the next: in one decode step if they are few, and otherwise as a prompt. */
+async function catchUp(
+  sequence: Sequence,
+  tokens: readonly number[],
+  few: number,
+  sampling: Sampling,
+  checkpoint: () => void,
+  hidden?: readonly Float32Array[],
+): Promise<number> {
+  const phase = tokens.length <= few ? "decode" : "prefill";
+  const most = phase === "decode" ? few : sequence.stepTokens(phase);
+  for (let start = 0; ; start += most) {
+    checkpoint();
+    const own = start + most >= tokens.length ? sampling : undefined;
+    const choice = await sequence.step(phase, tokens.slice(start, start + most), own, {
+      hidden: hidden?.slice(start, start + most),
+    });
+    if (choice) return choice.token;
+  }
+}
+
+/** A smaller model. It samples with the target's own noise, so it picks the same token wherever the two are close. */
+export function externalDrafter(sequence: Sequence, contextTokens: number, vocabularySize: number): Drafter {
+  return {
+    async propose(tokens, most, sampling, checkpoint) {
+      const count = Math.min(most, contextTokens - tokens.length + 1);
+      if (count < 1) return [];
+      // Either model's embedding may be padded beyond the other's.
+      const known = tokens.map((token) => (token < vocabularySize ? token : 0));
+      const draft = [await catchUp(sequence, known.slice(sequence.truncateFor(known, "all")), 2, sampling, checkpoint)];
+      while (draft.length < count) draft.push(await catchUp(sequence, draft.slice(-1), 1, sampling, checkpoint));
+      const unknown = draft.findIndex((token) => token >= vocabularySize);
+      return unknown < 0 ? draft : draft.slice(0, unknown);
+    },
+  };
+}
+
+/** The model's own predictor. Its row p has the target's hidden state at p and the token at p + 1; beyond the target, its own. */
+export function embeddedDrafter(sequence: Sequence, target: Sequence, stepRows: number): Drafter {
+  /** How many of its rows had the target's hidden states. */
+  let confirmed = 0;
+  return {
+    async propose(tokens, most, sampling, checkpoint) {
+      const following = tokens.slice(1);
+      sequence.keep(confirmed);
+      const kept = sequence.truncateFor(following, "all");
+      const given = target.takeHidden(kept);
+      // Those of a reused prompt may be gone, which only weakens the guesses.
+      const hidden = given.map((row) => row ?? new Float32Array(given.at(-1)?.length ?? 0));
+      confirmed = kept;
+      const draft = [await catchUp(sequence, following.slice(kept), stepRows, sampling, checkpoint, hidden)];
+      confirmed = following.length;
+      while (draft.length < most) {
+        const own = sequence.takeHidden(sequence.length - 1) as Float32Array[];
+        draft.push(await catchUp(sequence, draft.slice(-1), 1, sampling, checkpoint, own));
+      }
+      return draft;
+    },
+  };
+}

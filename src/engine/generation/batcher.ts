@@ -1,0 +1,113 @@
+import type { TensorArray } from "../../graph/param.js";
+import type { Host } from "../../host/host.js";
+import { sum } from "../../host/numbers.js";
+import { type Variant, variantFor } from "../../planner/program.js";
+import type { Results, RunRequest } from "../pass.js";
+import type { Queue } from "../queue.js";
+import type { Runner } from "../runner.js";
+
+interface Waiting {
+  readonly variant: Variant;
+  readonly requests: readonly RunRequest[];
+  readonly checkpoint?: () => void;
+  resolve(results: Results[]): void;
+  reject(error: unknown): void;
+}
+
+const dimOf = ({ dims }: RunRequest, name: string): number => dims?.[name] ?? 0;
+
+function joined(requests: readonly RunRequest[]): RunRequest {
+  const inputs = Object.keys(requests[0].inputs).map((name): [string, TensorArray] => {
+    const parts = requests.map((request) => request.inputs[name]);
+    const whole = new (parts[0] instanceof Float32Array ? Float32Array : Int32Array)(
+      sum(parts.map(({ length }) => length)),
+    );
+    let [at, rows] = [0, 0];
+    for (const [index, part] of parts.entries()) {
+      whole.set(name === "output_rows" ? part.map((row) => row + rows) : part, at);
+      at += part.length;
+      rows += dimOf(requests[index], "rows");
+    }
+    return [name, whole];
+  });
+  return {
+    inputs: Object.fromEntries(inputs),
+    dims: Object.fromEntries(
+      ["rows", "outputs"].map((name) => [name, sum(requests.map((request) => dimOf(request, name)))]),
+    ),
+    outputs: [...new Set(requests.flatMap(({ outputs = [] }) => outputs))],
+  };
+}
+
+function shareOf(
+  results: Results,
+  { manifest, runtimeDims }: Variant,
+  requests: readonly RunRequest[],
+  index: number,
+): Results {
+  const shares = manifest.outputs.flatMap(({ name, rows }) => {
+    if (!requests[index].outputs?.includes(name)) return [];
+    const counts = requests.map((request) => dimOf(request, runtimeDims[rows?.runtime?.dim ?? 0]));
+    const { shape, data } = results[name];
+    const start = sum(counts.slice(0, index));
+    return [
+      [
+        name,
+        { shape: shape.with(0, counts[index]), data: data.slice(start * shape[1], (start + counts[index]) * shape[1]) },
+      ],
+    ];
+  });
+  return Object.fromEntries(shares);
+}
+
+/**
+ * Lets several sequences share a runner. Steps are taken in the order that they come, so a prompt's chunks take turns
+ * with decoding, and the decode steps that are waiting go as one. A row's result does not depend on its company.
+ */
+export class Batcher implements Runner {
+  readonly program: Runner["program"];
+  readonly #host: Host;
+  readonly #runner: Runner;
+  /** Of all that run on the device. */
+  readonly #turns: Queue;
+  #waiting: Waiting[] = [];
+
+  constructor(host: Host, runner: Runner, turns: Queue) {
+    this.program = runner.program;
+    this.#host = host;
+    this.#runner = runner;
+    this.#turns = turns;
+  }
+
+  runTogether(variant: Variant, requests: readonly RunRequest[], checkpoint?: () => void): Promise<Results[]> {
+    return new Promise((resolve, reject) => {
+      this.#waiting.push({ variant, requests, checkpoint, resolve, reject });
+      void this.#turns.add(() => this.#runNext());
+    });
+  }
+
+  async #runNext(): Promise<void> {
+    if (this.#waiting.length === 0) return;
+    // Those that the last step served are still on their way back.
+    await this.#host.yieldToEventLoop();
+    const [first] = this.#waiting;
+    const isAlike = ({ variant, requests }: Waiting): boolean =>
+      variant.phase === "decode" &&
+      variant.predicts === first.variant.predicts &&
+      requests.length === 1 &&
+      !requests[0].onKernel;
+    const batch = isAlike(first) ? this.#waiting.filter(isAlike) : [first];
+    this.#waiting = this.#waiting.filter((waiting) => !batch.includes(waiting));
+    try {
+      if (batch.length === 1)
+        return first.resolve(await this.#runner.runTogether(first.variant, first.requests, first.checkpoint));
+      const requests = batch.map((waiting) => waiting.requests[0]);
+      const request = joined(requests);
+      const variant = variantFor(this.program, "decode", dimOf(request, "rows"), first.variant.predicts) as Variant;
+      const [results] = await this.#runner.runTogether(variant, [request]);
+      for (const [index, { resolve }] of batch.entries()) resolve([shareOf(results, variant, requests, index)]);
+    } catch (error) {
+      for (const { reject } of batch) reject(error);
+    }
+  }
+}

@@ -1,0 +1,36 @@
+import type { Drafting } from "../drafting/speculation.js";
+import type { Sequence } from "./sequence.js";
+import type { GenerateOptions } from "./settings.js";
+
+/** The state of one reply at a time. */
+export interface Slot {
+  readonly sequence: Sequence;
+  readonly drafting?: Drafting;
+}
+
+/** A match of less than this share of what a slot holds is not worth losing the rest for, if another slot is idler. */
+const WORTHWHILE = 1 / 4;
+
+export class SlotPool {
+  readonly size: number;
+  /** The one that has been idle longest is first. */
+  readonly #free: Slot[];
+
+  constructor(slots: readonly Slot[]) {
+    this.size = slots.length;
+    this.#free = [...slots];
+  }
+
+  /** The free slot that holds the most of this prompt. There must be a free one. */
+  take(prompt: readonly number[], reuse: GenerateOptions["reuse"]): Slot {
+    const gains = this.#free.map(({ sequence }) => {
+      const kept = sequence.reusable(prompt, reuse);
+      return kept >= WORTHWHILE * sequence.length ? kept : 0;
+    });
+    return this.#free.splice(gains.indexOf(Math.max(...gains)), 1)[0];
+  }
+
+  giveBack(slot: Slot): void {
+    this.#free.push(slot);
+  }
+}

@@ -1,0 +1,46 @@
+import type { HirModule } from "../graph/blocks.js";
+import type { PlanData } from "../plan/schema.js";
+import { DEFAULT_CONTEXT_TOKENS } from "./pipeline.js";
+import type { Bounds } from "./retention.js";
+
+/** The sizes of a model's steps and state under a plan. */
+
+/** Scoring needs the logits of every row of a chunk, which is cut to keep them within this. */
+const SCORING_LOGIT_BYTES = 64 * 2 ** 20;
+
+export function contextTokensOf(plan: PlanData, model: HirModule): number {
+  return plan.limits.context_tokens ?? Math.min(model.contextTokens, DEFAULT_CONTEXT_TOKENS);
+}
+
+/** The most tokens of a draft that the context has room for, or 0. */
+export function draftTokensOf(plan: PlanData, model: HirModule): number {
+  const { drafting } = plan;
+  return drafting.mode === "disabled" || model.scoring
+    ? 0
+    : Math.min(drafting.max_draft_tokens, contextTokensOf(plan, model) - 1);
+}
+
+export function boundsOf(plan: PlanData, model: HirModule): Bounds {
+  const contextTokens = contextTokensOf(plan, model);
+  const scoredRows = model.scoring ? Math.ceil(SCORING_LOGIT_BYTES / (4 * model.vocabularySize)) : contextTokens;
+  return {
+    contextTokens,
+    maxRows: Math.min(plan.limits.prefill_chunk_tokens, contextTokens, scoredRows),
+    rollback: draftTokensOf(plan, model),
+  };
+}
+
+/** Looking ahead, a drafter may have to take back two drafts and the token between them. */
+export function drafterBoundsOf(plan: PlanData, model: HirModule): Bounds {
+  const { contextTokens: wanted, maxRows, rollback = 0 } = boundsOf(plan, model);
+  const contextTokens = Math.min(wanted, model.drafter?.contextTokens ?? wanted);
+  return {
+    contextTokens,
+    maxRows: Math.min(maxRows, contextTokens),
+    rollback: looksAhead(plan) ? 2 * rollback + 1 : rollback,
+  };
+}
+
+export function looksAhead({ drafting }: PlanData): boolean {
+  return drafting.mode === "external" && drafting.lookahead && drafting.placement.mode === "device";
+}
