@@ -44,7 +44,7 @@ async function streamed(keys) {
   const least = await validatePlan(planOf({ model: keys.model, residency: disk(1) }), { model: true }).catch(
     ({ message }) => Number(/is (\d+) bytes/.exec(message)[1]),
   );
-  const directory = fileURLToPath(new URL("models/prepared", import.meta.url));
+  const directory = fileURLToPath(new URL("models/drafting", import.meta.url));
   return { ...keys, residency: disk(least), prepared_checkpoint_cache: { directory, max_bytes: "2 GiB" } };
 }
 const pair = ([model, drafter], max_draft_tokens) => ({

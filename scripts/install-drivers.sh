@@ -2,11 +2,12 @@
 # Gives a Linux machine without a GPU its software Vulkan drivers, in the cache folder where planrun looks for them.
 # It needs no root.
 #
-#   install-drivers.sh [lavapipe] [swiftshader]     (default: both, or SwiftShader if that is all there is)
+#   install-drivers.sh [lavapipe] [swiftshader] [mpich]     (default: the first two, or SwiftShader if that is all there is)
 #
 # lavapipe, the faster one, comes from conda-forge with a Vulkan loader, so it needs micromamba, mamba or conda.
 # Dawn rejects the lavapipe 22 of Debian 12.
 # SwiftShader comes out of Debian's chromium-common package, so it needs apt's tools.
+# MPICH, for the tests of several processes, comes from conda-forge too.
 set -euo pipefail
 
 drivers="${PLANRUN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/planrun}/drivers"
@@ -16,17 +17,26 @@ fail() {
   exit 1
 }
 
-install_lavapipe() {
-  local conda
+install_from_conda() {
+  local name=$1 conda
+  shift
   conda=$(command -v micromamba || command -v mamba || command -v conda) ||
-    fail "lavapipe needs micromamba, mamba or conda on PATH; without one, ask for swiftshader alone"
+    fail "$name needs micromamba, mamba or conda on PATH; swiftshader does not"
   # Its files hold their own absolute path, so it is installed in place, and the marker says when it is whole.
-  rm -rf "$drivers/lavapipe"
-  CONDA_PKGS_DIRS="$work/packages" "$conda" create --quiet --yes --prefix "$drivers/lavapipe" \
-    --override-channels --channel conda-forge "mesa-lavapipe>=26" libvulkan-loader >&2 || {
-    rm -rf "$drivers/lavapipe"
-    fail "lavapipe could not be installed from conda-forge"
+  rm -rf "${drivers:?}/$name"
+  CONDA_PKGS_DIRS="$work/packages" "$conda" create --quiet --yes --prefix "$drivers/$name" \
+    --override-channels --channel conda-forge "$@" >&2 || {
+    rm -rf "${drivers:?}/$name"
+    fail "$name could not be installed from conda-forge"
   }
+}
+
+install_lavapipe() {
+  install_from_conda lavapipe "mesa-lavapipe>=26" libvulkan-loader
+}
+
+install_mpich() {
+  install_from_conda mpich "mpich>=5"
 }
 
 install_swiftshader() {
@@ -59,8 +69,8 @@ trap 'rm -rf "$work"' EXIT
 
 for driver in "$@"; do
   case "$driver" in
-    lavapipe | swiftshader) ;;
-    *) fail "unknown driver '$driver'; there are lavapipe and swiftshader" ;;
+    lavapipe | swiftshader | mpich) ;;
+    *) fail "unknown driver '$driver'; there are lavapipe, swiftshader and mpich" ;;
   esac
   if [ ! -e "$drivers/$driver/.installed" ]; then
     echo "installing $driver" >&2

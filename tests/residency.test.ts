@@ -119,7 +119,7 @@ it.each([CPU, WEBGPU])(
     const logitsUnder = async (keys) => {
       const plan = planOf({ limits: { context_tokens: 32, prefill_chunk_tokens: 8 }, ...keys });
       const program = planModel(internalsOf(plan).data, model.graph, profile);
-      const seat = await loadSeat(nodeHost, plan, model, { spec, profile, program }, {});
+      const seat = await loadSeat(nodeHost, plan, model, { spec, ranks: [{ rank: 0, spec, profile, program }] }, {});
       await seat.sequence.step("prefill", PROMPT.slice(0, 8));
       const { logits } = await seat.sequence.step("decode", [3], GREEDY, { logits: true });
       await seat.dispose();

@@ -18,19 +18,11 @@ const refusal = (keys, options) =>
 
 describe("the device stage", () => {
   it.each([
-    [{ topology: { data: 2 } }, "/topology/data"],
-    [{ rank_devices: [GPU] }, "/rank_devices"],
-  ])("refuses %j by name", async (keys, path) => {
-    expect(await refusal(keys)).toContainEqual(
-      expect.objectContaining({ code: "unsupported", path, severity: "error" }),
-    );
-  });
-
-  it.each([
     [{ device: { backend: "mlx", device: "metal:0" } }, "unknown_backend"],
     [{ device: SOFTWARE }, "device_absent"],
     [{ device: { backend: "webgpu", device: "gpu0" }, fallback: [GPU] }, "unknown_device"],
     [{ required_device_capabilities: { collectives: true } }, "capability_missing"],
+    [{ topology: { data: 2 } }, "capability_missing"],
     [{ required_device_capabilities: { features: ["subgroups"] } }, "feature_missing"],
     [{ required_device_capabilities: { limits: { maxBufferSize: 1 } } }, "limit_unmet"],
     [{ compile: { arena_alignment: 64 } }, "limit_unmet"],

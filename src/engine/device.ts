@@ -25,6 +25,8 @@ export interface DeviceOptions {
   /** WebGPU features to enable. */
   readonly features?: readonly string[];
   readonly onNotice?: (message: string) => void;
+  /** For cpu devices that run at once in one process: the one that `leads` has the calling thread, and those `aside` have only workers. */
+  readonly company?: "leads" | "aside";
 }
 
 /** A backend behind one allocator and one kernel cache. */
@@ -55,12 +57,15 @@ export class Device {
   static async open(
     host: Host,
     profile: DeviceProfile,
-    { features = [], onNotice }: DeviceOptions = {},
+    { features = [], onNotice, company }: DeviceOptions = {},
   ): Promise<Device> {
     // Each backend brings its own code generator, so only the one in use is loaded.
     if (profile.backend === "webgpu") return Device.#openChecked(host, profile, { features, onNotice });
     if (profile.backend === "cpu")
-      return new Device(profile, (await import("./backends/cpu/backend.js")).openCpu(host, profile, onNotice));
+      return new Device(
+        profile,
+        (await import("./backends/cpu/backend.js")).openCpu(host, profile, { onNotice, company }),
+      );
     return new Device(profile, openReference(host));
   }
 

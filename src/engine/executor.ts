@@ -3,6 +3,7 @@ import { type Program, type Range, type Segment, type Step, stepsOf, type Varian
 import type { Read, SubmitOptions } from "./backends/backend.js";
 import type { Device } from "./device.js";
 import { DIMS_RANGE, Pass, type Results, type RunRequest } from "./pass.js";
+import type { Peers } from "./ranks/exchange.js";
 import { RegionSet } from "./region-set.js";
 import type { ExpertCache } from "./weights/expert-cache.js";
 import type { LayerStream } from "./weights/layer-stream.js";
@@ -42,6 +43,8 @@ export interface ExecutorOptions {
   readonly lazy?: boolean;
   /** The most variants that stay compiled. The oldest leaves first. Default: all. */
   readonly capacity?: number;
+  /** For a Program that has exchanges. */
+  readonly peers?: Peers;
 }
 
 /** Obeys a Program. Its buffers are allocated when it is made, and unless it is told otherwise, its kernels compiled and bound. */
@@ -53,15 +56,24 @@ export class Executor {
   readonly #store: WeightStore;
   readonly #regions: RegionSet;
   readonly #capacity: number;
+  readonly #peers: Peers | undefined;
   readonly #compiled = new Map<Variant, { readonly kernels: readonly Kernel[]; readonly ready: Promise<void> }>();
   readonly #bound = new Map<Step, BoundStep>();
 
-  private constructor(device: Device, program: Program, store: WeightStore, regions: RegionSet, capacity: number) {
+  private constructor(
+    device: Device,
+    program: Program,
+    store: WeightStore,
+    regions: RegionSet,
+    capacity: number,
+    peers: Peers | undefined,
+  ) {
     this.#device = device;
     this.program = program;
     this.#store = store;
     this.#regions = regions;
     this.#capacity = capacity;
+    this.#peers = peers;
   }
 
   static async create(
@@ -77,6 +89,7 @@ export class Executor {
       store,
       await RegionSet.allocate(device, program.regions, workspace),
       capacity,
+      options.peers,
     );
     try {
       await Promise.all(program.variants.slice(0, lazy ? 0 : capacity).map((variant) => executor.#prepare(variant)));
@@ -111,6 +124,8 @@ export class Executor {
               before,
               after: segment === segments.at(-1) ? pass.saving(stages[index + 1]?.live ?? []) : [],
             });
+            const [last] = segment.after;
+            if (last?.kind === "exchange") await pass.exchange(last, this.#peers as Peers);
           }
         }
       };
@@ -197,6 +212,8 @@ export class Executor {
     const active = steps
       .map((step) => this.#bound.get(step) as BoundStep)
       .filter(({ kernel }) => rowCount(kernel.rows, dims) > 0);
+    if (this.#peers && active.length + reads.length + (copies.before?.length ?? 0) + (copies.after?.length ?? 0) === 0)
+      return;
     const times = request.onKernel && new Float64Array(active.length);
     await this.#device.submit(
       active.map(({ handle }) => handle),

@@ -3,9 +3,10 @@ import { ROUTE_FIELDS } from "../graph/ops/experts.js";
 import { bytesOf, type TensorArray, type TensorValue } from "../graph/param.js";
 import { PlanrunError } from "../host/errors.js";
 import { type Kernel, MAX_RUNTIME_DIMS, rowCount } from "../kernels/kernel.js";
-import type { HostStep, ManifestEntry, Range, Variant } from "../planner/program.js";
+import type { Exchange, HostStep, ManifestEntry, Range, Variant } from "../planner/program.js";
 import { DIMS_REGION } from "../planner/specialize.js";
 import type { Copy, Read } from "./backends/backend.js";
+import { exchange, type Peers } from "./ranks/exchange.js";
 import type { RegionSet } from "./region-set.js";
 
 /** Is told how long each step took. */
@@ -39,6 +40,7 @@ export class Pass {
   readonly #regions: RegionSet;
   readonly #carry: Range | undefined;
   #routesRange: Range | undefined;
+  #outgoing: TensorArray | undefined;
 
   /** `carry` is where its live values wait while other passes take the same stage. */
   constructor(variant: Variant, request: RunRequest, regions: RegionSet, carry: Range | undefined) {
@@ -102,8 +104,18 @@ export class Pass {
     ];
   }
 
-  /** They fill `results` or `routes`. */
+  /** Once the step's reads are done. */
+  async exchange(step: Exchange, peers: Peers): Promise<void> {
+    const received = await exchange(peers, step, this.#outgoing, this.#shapeOf(step.target));
+    if (received) this.#regions.write(step.target, bytesOf(received));
+  }
+
+  /** They fill `results`, `routes`, or what an exchange sends. */
   readsFor(step: HostStep): Read<unknown>[] {
+    if (step.kind === "exchange" && step.to.length > 0) {
+      this.#outgoing = this.#emptyValue(step.source).data;
+      return this.#read(step.source, step.readback, this.#outgoing);
+    }
     if (step.kind === "read_routes") {
       this.routes = new Float32Array(ROUTE_FIELDS.length * rowCount(step.rows, this.dims));
       this.#routesRange = step.routes;
@@ -112,10 +124,7 @@ export class Pass {
     if (step.kind !== "read_outputs") return [];
     const { outputs, lane } = this.request;
     const wanted = this.variant.manifest.outputs.filter(({ name }) => !outputs || outputs.includes(name));
-    const values = wanted.map((entry) => {
-      const shape = this.#shapeOf(entry);
-      return { shape, data: new (entry.dtype === "f32" ? Float32Array : Int32Array)(elementCount(shape)) };
-    });
+    const values = wanted.map((entry) => this.#emptyValue(entry));
     this.results = Object.fromEntries(wanted.map(({ name }, index) => [name, values[index]]));
     return wanted.flatMap((entry, index) =>
       this.#read(entry, lane === undefined ? entry.readback : this.variant.lanes?.[lane], values[index].data),
@@ -126,6 +135,11 @@ export class Pass {
     if (data.length === 0) return [];
     const source = this.#regions.resolve({ ...range, bytes: data.byteLength });
     return [{ source, staging: readback && this.#regions.resolve(readback), target: bytesOf(data) }];
+  }
+
+  #emptyValue(entry: ManifestEntry): TensorValue {
+    const shape = this.#shapeOf(entry);
+    return { shape, data: new (entry.dtype === "f32" ? Float32Array : Int32Array)(elementCount(shape)) };
   }
 
   #shapeOf({ shape, rows }: ManifestEntry): readonly number[] {

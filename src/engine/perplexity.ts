@@ -100,7 +100,7 @@ export async function perplexity(
         await placement.recover(error, index * context);
       }
     }
-    const { spec, device } = placement.seat;
+    const { spec, usage } = placement.seat;
     return {
       perplexity: Math.exp(-sum / total),
       tokens: total,
@@ -108,7 +108,7 @@ export async function perplexity(
       context_tokens: context,
       device: spec,
       fallbacks: placement.fallbacks,
-      device_weight_bytes: device.counters.peakWeightBytes,
+      device_weight_bytes: Math.max(...usage().map(({ peakWeightBytes }) => peakWeightBytes)),
     };
   } finally {
     await placement.dispose();

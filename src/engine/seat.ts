@@ -1,42 +1,50 @@
 import type { Host, TransferOptions } from "../host/host.js";
-import { sum } from "../host/numbers.js";
-import { type DeviceProfile, type DeviceSpec, deviceName } from "../host/profile.js";
+import type { DeviceSpec } from "../host/profile.js";
 import type { Model } from "../models/model.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import type { PlanData } from "../plan/schema.js";
+import { worldSize } from "../plan/structure.js";
 import { boundsOf, drafterBoundsOf, draftTokensOf, looksAhead } from "../planner/bounds.js";
-import type { Program } from "../planner/program.js";
+import { dispatchesPerToken, type Program } from "../planner/program.js";
 import { retentionOf } from "../planner/retention.js";
 import type { Candidate } from "../validate/chain.js";
-import { Device } from "./device.js";
+import type { RankFit } from "../validate/ranks.js";
+import type { Device } from "./device.js";
 import { embeddedDrafter, externalDrafter, promptLookup } from "./drafting/drafters.js";
 import { Executor } from "./executor.js";
 import { Batcher } from "./generation/batcher.js";
 import { Sequence } from "./generation/sequence.js";
 import { type Slot, SlotPool } from "./generation/slots.js";
-import { type Loaded, loadProgram } from "./loaded.js";
+import { type LoadedRank, loadRank, type RankUsage } from "./loaded.js";
 import { Queue } from "./queue.js";
+import { loadRanks } from "./ranks/load-ranks.js";
+import type { Teams } from "./ranks/team.js";
 import type { Runner } from "./runner.js";
-import type { Tiers } from "./weights/tiers.js";
 
-/** A model on one device, with its drafter. */
+/** A model on one device, or on one for each rank, with its drafter. `device` is rank 0's. */
 export interface Seat {
   readonly spec: DeviceSpec;
   readonly device: Device;
   readonly slots: SlotPool;
   /** The first slot's, for a caller that has the seat to itself. */
   readonly sequence: Sequence;
-  /** Whether replies share its steps. */
+  /** Whether replies or ranks share its steps, so that its device's counters are not one reply's. */
   readonly isShared: boolean;
-  readonly tiers: Tiers;
-  /** At the allocator. */
-  peaks(): { readonly bytes: number; readonly weightBytes: number };
+  /** In a decode step, on the rank that has the most. */
+  readonly dispatches: number;
+  usage(): readonly RankUsage[];
   /** Runs another Program of the same template over the same weights and state, and then frees it. */
   withProgram<T>(program: Program, use: (sequence: Sequence) => Promise<T>): Promise<T>;
   dispose(): Promise<void>;
 }
 
-function slotOf(plan: PlanData, { graph }: Model, runner: Runner, drafting: Runner | undefined, slot: number): Slot {
+function slotOf(
+  plan: PlanData,
+  { graph }: Model,
+  runner: Runner,
+  drafting: Runner | undefined,
+  slot: number,
+): Omit<Slot, "replica"> {
   const bounds = boundsOf(plan, graph);
   const sequence = new Sequence(runner, slot, retentionOf(graph, bounds));
   const maxTokens = draftTokensOf(plan, graph);
@@ -60,76 +68,58 @@ function slotOf(plan: PlanData, { graph }: Model, runner: Runner, drafting: Runn
   };
 }
 
+type Engaged = Pick<Teams, "replicas" | "dispatches"> & { readonly first: LoadedRank } & Pick<
+    Seat,
+    "usage" | "dispose"
+  >;
+
+async function engage(
+  host: Host,
+  plan: ExecutionPlan,
+  model: Model,
+  ranks: readonly RankFit[],
+  options: TransferOptions,
+): Promise<Engaged> {
+  if (worldSize(plan.topology) > 1) {
+    const teams = await loadRanks(host, plan, model, ranks, options);
+    return { ...teams, usage: () => [...teams.usage] };
+  }
+  const first = await loadRank(host, plan, model, ranks[0], options);
+  const executors = first.parts.map(({ executor }) => executor);
+  const dispatches = dispatchesPerToken(executors[0].program);
+  return { first, replicas: [executors], dispatches, usage: () => [first.usage()], dispose: first.dispose };
+}
+
 /** Loads a model on a candidate that passed. */
 export async function loadSeat(
   host: Host,
   plan: ExecutionPlan,
   model: Model,
-  candidate: Candidate,
+  { spec, ranks }: Candidate,
   options: TransferOptions,
 ): Promise<Seat> {
   const { data } = internalsOf(plan);
-  const { spec, profile, drafterProfile } = candidate;
-  const program = candidate.program as Program;
-  const { onNotice } = options;
-  const device = await Device.open(host, profile as DeviceProfile, {
-    features: data.required_device_capabilities.features,
-    onNotice,
-  });
-  const [devices, loaded] = [[device], [] as Loaded[]];
-  const dispose = async (): Promise<void> => {
-    for (const { executor } of loaded) await executor.tiers.layers?.stop();
-    for (const own of devices) await own.dispose();
-  };
-  try {
-    loaded.push(
-      await loadProgram(
-        host,
-        plan,
-        model.predictorSource ? [model, model.predictorSource] : [model],
-        program,
-        device,
-        options,
-      ),
-    );
-    if (program.drafter && model.drafter) {
-      if (drafterProfile) devices.push(await Device.open(host, drafterProfile, { onNotice }));
-      loaded.push(
-        await loadProgram(host, plan, [model.drafter], program.drafter, devices[devices.length - 1], options),
-      );
-    }
-  } catch (error) {
-    await dispose();
-    throw error;
-  }
-
+  const { first, replicas, dispatches, usage, dispose } = await engage(host, plan, model, ranks, options);
   const { batch } = data.limits;
-  const turns = devices.map(() => new Queue());
-  const [runner, drafting] = loaded.map(({ executor }, index) =>
-    batch > 1 ? new Batcher(host, executor, turns[index] ?? turns[0]) : executor,
-  );
-  const slots = Array.from({ length: batch }, (_, slot) => slotOf(data, model, runner, drafting, slot));
-  const [
-    {
-      store,
-      executor: { tiers },
-    },
-  ] = loaded;
-  const here = devices.filter((own) => deviceName(own.profile) === deviceName(spec)).map(({ counters }) => counters);
+  const slots = replicas.flatMap((runners, replica) => {
+    const turns = new Queue();
+    const [runner, drafting] = runners.map((own, part) =>
+      batch > 1 ? new Batcher(host, own, part > 0 && ranks[0].drafterProfile ? new Queue() : turns) : own,
+    );
+    return Array.from({ length: batch }, (_, slot) => ({ replica, ...slotOf(data, model, runner, drafting, slot) }));
+  });
+  const { device, parts } = first;
   return {
     spec,
     device,
     slots: new SlotPool(slots),
     sequence: slots[0].sequence,
-    isShared: batch > 1,
-    tiers,
-    peaks: () => ({
-      bytes: sum(here.map(({ peakBytes }) => peakBytes)),
-      weightBytes: sum(here.map(({ peakWeightBytes }) => peakWeightBytes)),
-    }),
+    isShared: batch * worldSize(data.topology) > 1,
+    dispatches,
+    usage,
     async withProgram(other, use) {
-      const executor = await Executor.create(device, other, store);
-      executor.tiers = tiers;
+      const executor = await Executor.create(device, other, parts[0].store);
+      executor.tiers = parts[0].executor.tiers;
       return use(slotOf(data, model, executor, undefined, 0).sequence).finally(() => executor.dispose());
     },
     dispose,

@@ -1,4 +1,5 @@
 import type { Format } from "./format.js";
+import type { Span } from "./param.js";
 import type { RopeRecipe } from "./table.js";
 
 /** What an axis of a weight means. Sharding splits by these, and never needs to know the family. */
@@ -13,6 +14,12 @@ export interface Weight {
   readonly axes: readonly Axis[];
   /** As the checkpoint stores it. */
   readonly format: Format;
+  /** For one rank's part of a weight: the whole one's name and shape, and what it holds of each axis. */
+  readonly cut?: {
+    readonly of: string;
+    readonly shape: readonly number[];
+    readonly spans: readonly (readonly Span[])[];
+  };
 }
 
 export interface Projection {
@@ -41,12 +48,16 @@ interface BlockBase {
   readonly name: string;
   /** The repeated unit that the block belongs to. Absent for the static blocks at either end. */
   readonly layer?: number;
+  /** If this is a part of a block: the ranks that have its parts. Their results are summed, or for the head, joined on the first. */
+  readonly peers?: readonly number[];
 }
 
 export interface EmbeddingBlock extends BlockBase {
   readonly kind: "embedding";
   readonly tokens: Weight;
   readonly positions?: Weight;
+  /** That of the first row of `tokens`. Default: 0. */
+  readonly firstToken?: number;
   /** Multiplies a token's row. */
   readonly scale?: number;
 }
@@ -116,6 +127,8 @@ export interface MlpBlock extends ResidualBlock {
 export interface ExpertsBlock extends ResidualBlock {
   readonly kind: "experts";
   readonly router: Weight;
+  /** The first of those that the stacks hold. Default: 0. */
+  readonly firstExpert?: number;
   readonly active: number;
   /** The softmax is over the active experts alone. */
   readonly renormalize: boolean;
@@ -142,6 +155,8 @@ export function weightsOf(part: object): Weight[] {
 
 /** Multi-token prediction: from a position's final hidden state and the next token, to the token after that. */
 export interface Predictor {
+  /** Default: the first of the model's blocks, which a later stage of a pipeline lacks. */
+  readonly embedding?: Block;
   readonly tokenNorm: Norm;
   readonly hiddenNorm: Norm;
   /** Of the two normed rows side by side, the token's first. */
@@ -149,6 +164,16 @@ export interface Predictor {
   readonly blocks: readonly Block[];
   /** Before the model's own head. */
   readonly norm: Norm;
+}
+
+/** Where one rank's part of a model stands among the others of its replica. */
+export interface Shard {
+  readonly rank: number;
+  /** Of the ranks that end a block with the same hidden state, this is the one that hands it to the host. */
+  readonly reports: boolean;
+  /** In a pipeline. */
+  readonly previous?: number;
+  readonly next?: number;
 }
 
 /** HIR: a language model as a chain of blocks, from tokens to logits. */
@@ -163,4 +188,5 @@ export interface HirModule {
   /** Present if a plan drafts with the one or the other. */
   readonly predictor?: Predictor;
   readonly drafter?: HirModule;
+  readonly shard?: Shard;
 }

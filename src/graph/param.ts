@@ -1,6 +1,13 @@
 import { elementReader } from "./codec.js";
 import { dtypeOf, type Format, type Matrix, matrixOf, storedBytes } from "./format.js";
 
+/** The indices from `start`, up to but not including `end`. */
+export type Span = readonly [start: number, end: number];
+
+export function spanned(spans: readonly Span[]): number {
+  return spans.reduce((count, [start, end]) => count + end - start, 0);
+}
+
 /** A tensor whose bytes are read when they are needed, a few rows at a time, so that no host copy is kept. */
 export interface LazyParam {
   readonly format: Format;
@@ -9,6 +16,8 @@ export interface LazyParam {
   readonly isPlain?: boolean;
   /** Fills `target` with these rows of the last axis, laid out as a matrix of `rowCount` rows. */
   read(firstRow: number, rowCount: number, target: Uint8Array): Promise<void>;
+  /** For a checkpoint's weight: the part of it in these spans of each axis. */
+  cut?(spans: readonly (readonly Span[])[]): LazyParam;
 }
 
 export type TensorArray = Float32Array | Int32Array;

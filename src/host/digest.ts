@@ -11,5 +11,9 @@ export function canonicalJson(value: unknown): string {
 
 /** SHA-256 of a text, in hex. Synchronous, which Web Crypto is not. */
 export function digestText(text: string): string {
-  return bytesToHex(sha256(new TextEncoder().encode(text)));
+  return digestBytes(new TextEncoder().encode(text));
+}
+
+export function digestBytes(bytes: Uint8Array): string {
+  return bytesToHex(sha256(bytes));
 }

@@ -19,6 +19,8 @@ const REFUSAL_CODES = [
   "graph_invalid",
   "input_invalid",
   "context_exceeded",
+  "ranks_disagree",
+  "transport_unavailable",
 ] as const;
 
 /** Codes for work that started and could not finish. */
@@ -28,6 +30,7 @@ type FailureCode =
   | "out_of_memory"
   | "compile_failed"
   | "all_devices_failed"
+  | "rank_failed"
   | "logits_invalid"
   | "disposed"
   | "internal";

@@ -1,4 +1,5 @@
 import type { DeviceProfile } from "./profile.js";
+import type { Launcher } from "./transport.js";
 
 /** A file that is read in pieces. */
 export interface ByteSource {
@@ -152,6 +153,8 @@ export interface Host {
   saveFile(path: string, content: string | Iterable<Uint8Array> | AsyncIterable<Uint8Array>): Promise<void>;
   /** A file that the user named, or nothing if there is none. */
   openFile(path: string): Promise<ByteSource | undefined>;
+  /** What started this process as a rank of a job, if anything did. */
+  launcher?(): Launcher | undefined;
   gpus(): Promise<GpuInventory>;
   /** Awaits work on a GPU without spinning a core, and without starving the event loop. */
   awaitGpu<T>(work: Promise<T>): Promise<T>;

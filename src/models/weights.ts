@@ -5,7 +5,7 @@ import { PlanrunError } from "../host/errors.js";
 import { quote } from "../host/text.js";
 import type { Build } from "./families/family.js";
 import type { Model } from "./model.js";
-import { columnReader, type RowMap, rowReader } from "./rows.js";
+import { type RowMap, storedParam } from "./rows.js";
 import type { Encoding, StoredTensor } from "./stored.js";
 
 /** An axis of a weight: what it means, and its size by the config. */
@@ -77,7 +77,6 @@ export class WeightCatalog {
     const [tensor, encoding] = this.#find(name, transposed ? whole.toReversed() : whole);
     const { start = 0, run = Number.MAX_SAFE_INTEGER, stride = 0 } = part ?? {};
     const locate: RowMap = (row) => [tensor, start + Math.floor(row / run) * stride + (row % run), run - (row % run)];
-    const read = transposed ? columnReader(tensor, encoding.blockBytes, start) : rowReader(encoding, shape, locate);
     const param = part ? `${name}[${start}]` : name;
     const columns = shape.length > 1 ? shape[shape.length - 1] : 1;
     this.layout.get(name)?.parts.set(param, (values, target) =>
@@ -86,7 +85,7 @@ export class WeightCatalog {
         target[transposed ? column * tensor.shape[1] + row : row * columns + column] = value;
       }),
     );
-    return this.#add(param, extents, encoding, read, transposed);
+    return this.#add(param, extents, storedParam(encoding, shape, locate, transposed));
   }
 
   /** One weight from a matrix for each expert. */
@@ -107,7 +106,7 @@ export class WeightCatalog {
         target.set(values.subarray(expert * target.length, (expert + 1) * target.length));
       this.layout.get(nameOf(expert))?.parts.set(nameOf("*"), restore);
     }
-    return this.#add(nameOf("*"), extents, encoding, rowReader(encoding, shape, locate));
+    return this.#add(nameOf("*"), extents, storedParam(encoding, shape, locate));
   }
 
   /** `name.weight`, and `name.bias` if the model has biases. A GGUF file says that it has by holding them. */
@@ -123,16 +122,9 @@ export class WeightCatalog {
     return [tokens, tied ? tokens : this.take(head, extents)];
   }
 
-  #add(
-    name: string,
-    extents: readonly Extent[],
-    { format, repack }: Encoding,
-    read: LazyParam["read"],
-    transposed = false,
-  ): Weight {
-    const shape = extents.map(([, size]) => size);
-    this.params.set(name, { format, shape, isPlain: !repack && !transposed, read });
-    return { name, shape, axes: extents.map(([axis]) => axis), format };
+  #add(name: string, extents: readonly Extent[], param: LazyParam): Weight {
+    this.params.set(name, param);
+    return { name, shape: param.shape, axes: extents.map(([axis]) => axis), format: param.format };
   }
 
   #find(name: string, shape: readonly number[]): [StoredTensor, Encoding] {

@@ -32,7 +32,7 @@ function profileOf(
     backend: "webgpu",
     device,
     description,
-    capabilities: { exact_completion: true, transfers: true },
+    capabilities: { exact_completion: true, transfers: true, collectives: true },
     features: [...features, ...(language.has(PACKED_DOTS) ? [PACKED_DOTS] : [])].sort(),
     limits: numbers,
   };

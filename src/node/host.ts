@@ -9,6 +9,7 @@ import { openFileSource } from "./file-source.js";
 import { saveFile } from "./files.js";
 import { awaitGpu, gpus } from "./gpu.js";
 import { openModelFiles } from "./model-files.js";
+import { launcher } from "./mpi/launcher.js";
 import { buildId, VERSION } from "./package.js";
 
 readBasesFrom(nodeDisk);
@@ -24,6 +25,7 @@ export const nodeHost: Host = {
   openModel: openModelFiles,
   saveFile,
   openFile: (path) => openFileSource(path, path),
+  launcher,
   gpus,
   awaitGpu,
   yieldToEventLoop: () => setImmediate(),

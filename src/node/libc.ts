@@ -19,7 +19,10 @@ function libc(declaration: string): LibcFunction | undefined {
   if (!functions.has(declaration)) {
     try {
       const koffi: Pick<Koffi, "load"> = createRequire(import.meta.url)("koffi");
-      functions.set(declaration, koffi.load("libc.so.6").func(declaration));
+      functions.set(
+        declaration,
+        koffi.load(process.platform === "darwin" ? "libSystem.dylib" : "libc.so.6").func(declaration),
+      );
     } catch {
       functions.set(declaration, undefined);
     }
@@ -49,4 +52,22 @@ export async function copyInBackground(target: Uint8Array, source: Uint8Array): 
       error ? reject(error) : resolve([target, source]),
     ),
   );
+}
+
+/** For a call that holds the thread. If it outlasts the deadline, the system ends the process. */
+export function withDeadline<T>(seconds: number, call: () => T): T {
+  const alarm = libc("unsigned int alarm(unsigned int)");
+  alarm?.(Math.ceil(seconds));
+  try {
+    return call();
+  } finally {
+    alarm?.(0);
+  }
+}
+
+const RTLD_LAZY = 1;
+
+/** koffi unloads a library as Node ends, which crashes one that has left a thread or an exit handler behind. */
+export function keepLoaded(path: string): void {
+  libc("void *dlopen(const char *, int)")?.(path, RTLD_LAZY);
 }

@@ -22,7 +22,7 @@ export const CODES = {
   unknown_backend:
     "planrun has no such backend. It is a warning until the device stage, since other engines share the format.",
   unknown_device: "No machine could have a device of this name.",
-  unsupported: "The format defines this setting, and this version of the engine cannot honour it.",
+  unsupported: "The format defines this setting, and the engine cannot honour it for this model or at this size.",
   profile_invalid: "A profile is not JSON, or breaks its schema.",
   device_absent: "The machine or profile does not have the device.",
   device_excluded: "`device_policy` or the environment rules the device out.",
@@ -46,6 +46,9 @@ export const CODES = {
   no_predictor: "`drafting.mode` is `embedded`, and the checkpoint has no multi-token-prediction layer.",
   vocabulary_mismatch: "The drafter's tokens are not the model's.",
   no_experts: "`expert_cache` is set, and the model has no routed experts.",
+  split_invalid:
+    "The model has too few layers, heads, experts or quantization blocks for the topology, or cannot be split along that axis.",
+  world_mismatch: "The topology's ranks are not as many as the launcher started.",
   unknown_dim: "`limits.dims` names a dim that the model does not have.",
   graph_invalid: "A tensor graph is malformed, or its shapes do not agree at `limits.dims`.",
   input_invalid: "A graph's params do not match it.",

@@ -195,7 +195,9 @@ function describeLinear(context: DescribeContext, table: OperandTable, clusters:
   );
   const staged = context.stagesInputs ? table.scratch([inputRows, rowBytes / 4], weights[0]) : undefined;
   const attrs = routingOf(bound.nodes[first]);
-  const routing = attrs && { ...attrs, routes: table.of(routes), pairsPerInput: rows / inputRows };
+  // A run of cached experts names a place, and not an expert.
+  const places = bound.nodes[first].op === "banked_linear" && { first: 0 };
+  const routing = attrs && { ...attrs, ...places, routes: table.of(routes), pairsPerInput: rows / inputRows };
   return {
     kind: "linear",
     rows: bound.rowsOf(first, rows),

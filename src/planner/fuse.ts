@@ -57,6 +57,7 @@ class Fusion {
       const mustBeStored =
         flow.outputs.has(id) ||
         op.update !== undefined ||
+        node.op === "exchange" ||
         flow.uses[id].some((use) => this.#access(use).kind === "memory");
       if (!mustBeStored && (node.op === "constant" || (enabled && this.#inline(id)))) continue;
       if (op.view) continue;

@@ -227,15 +227,7 @@ export class CompilePipeline {
   }
 
   compileTrainingMir(mir: MirModule, wrt?: readonly string[], options: TrainingOptions = {}): TrainingTemplates {
-    demandKeys("training", options, ["loss", "optimizer", "contextTokens"]);
-    const { graph, loss } = trainable(mir, options.loss);
-    const differentiated = differentiate(graph, loss, wrt);
-    const graphs = [graph, backwardGraph(differentiated)];
-    if (options.optimizer) graphs.push(stepGraph(differentiate(graph, loss, wrt), optimizerOf(options.optimizer)));
-    const fused = graphs.map((own) => this.optimize({ stage: "mir", graph: own }));
-    const [forward, backward, step] = planTemplates(fused, this.target);
-    const gradients = Object.fromEntries(differentiated.params.map(({ name }) => [name, gradientName(name)]));
-    return { forward, backward, ...(step ? { step } : {}), loss, gradients };
+    return trainingTemplates(this, mir, wrt, options);
   }
 
   /** Differentiates a forward graph, and fuses the result. */
@@ -252,6 +244,27 @@ export class CompilePipeline {
     const { target, ...options } = this;
     return new CompilePipeline(target, { ...options, ...changes });
   }
+}
+
+/** `finish` has the last word on each graph that holds gradients. */
+export function trainingTemplates(
+  pipeline: CompilePipeline,
+  mir: MirModule,
+  wrt: readonly string[] | undefined,
+  options: TrainingOptions,
+  finish = (graph: MirModule["graph"]): MirModule["graph"] => graph,
+): TrainingTemplates {
+  demandKeys("training", options, ["loss", "optimizer", "contextTokens"]);
+  const { graph, loss } = trainable(mir, options.loss);
+  const differentiated = differentiate(graph, loss, wrt);
+  const graphs = [backwardGraph(differentiated)];
+  if (options.optimizer) graphs.push(stepGraph(differentiate(graph, loss, wrt), optimizerOf(options.optimizer)));
+  const fused = [graph, ...graphs.map((own) => finish(own))].map((own) =>
+    pipeline.optimize({ stage: "mir", graph: own }),
+  );
+  const [forward, backward, step] = planTemplates(fused, pipeline.target);
+  const gradients = Object.fromEntries(differentiated.params.map(({ name }) => [name, gradientName(name)]));
+  return { forward, backward, ...(step ? { step } : {}), loss, gradients };
 }
 
 function trainable(mir: MirModule, loss: string | undefined): { graph: MirModule["graph"]; loss: string } {

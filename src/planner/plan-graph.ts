@@ -1,12 +1,16 @@
 import { type DimValues, symbolsOf } from "../graph/dim.js";
 import type { GraphData } from "../graph/node.js";
+import { type Span, spanned } from "../graph/param.js";
 import { digestText } from "../host/digest.js";
 import type { DeviceProfile } from "../host/profile.js";
 import type { PlanData } from "../plan/schema.js";
 import type { HostedAotCache } from "./aot-cache.js";
-import type { CompilePipeline, TrainingOptions, TrainingTemplates } from "./pipeline.js";
+import { type CompilePipeline, type TrainingOptions, type TrainingTemplates, trainingTemplates } from "./pipeline.js";
 import { pipelineFor } from "./plan-model.js";
 import { linkPrograms, type Program, type Region } from "./program.js";
+import { batchDimOf, shareBatch } from "./sharding/batch.js";
+import { cutAtExchanges } from "./sharding/exchanges.js";
+import { deal } from "./sharding/ranks.js";
 import type { LirTemplate } from "./template.js";
 import { packingOf } from "./transformation.js";
 
@@ -39,19 +43,27 @@ export class GraphPlanner {
   readonly roles: readonly Role[];
   /** Their Programs. */
   readonly bounded: readonly Program[];
+  /** In training on several data ranks: the dim that they share out. */
+  readonly batch: string | undefined;
+  readonly #ranks: number;
   readonly #pipeline: CompilePipeline;
   readonly #remember: <T>(what: unknown, compile: () => T) => T;
 
   constructor(plan: PlanData, { graph, training }: GraphJob, device: DeviceProfile, cache?: HostedAotCache) {
     const pipeline = pipelineFor(plan, device);
     const packing = packingOf(plan.weight_transformation);
-    const identity = cache && [digestText(JSON.stringify(graph)), training, packing, device, pipeline];
+    const identity = cache && [digestText(JSON.stringify(graph)), training, packing, device, pipeline, plan.topology];
+    const { data: ranks } = plan.topology;
+    const batch = training && ranks > 1 ? batchDimOf(graph, ranks) : undefined;
+    this.batch = batch;
+    this.#ranks = ranks;
     this.#pipeline = pipeline;
     this.#remember = (what, compile) => (cache ? cache.getOrCompile([identity, what], compile) : compile());
     this.templates = this.#remember("templates", (): Templates => {
       const mir = { stage: "mir", graph, packing } as const;
       const { wrt, ...options } = training ?? {};
-      return training ? pipeline.compileTrainingMir(mir, wrt, options) : { forward: pipeline.compileMir(mir) };
+      const finish = batch === undefined ? undefined : (own: GraphData) => shareBatch(own, batch, ranks);
+      return training ? trainingTemplates(pipeline, mir, wrt, options, finish) : { forward: pipeline.compileMir(mir) };
     });
     this.extraRegions = training && pipeline.target.needsReadback ? [PARAM_READBACK] : [];
 
@@ -68,8 +80,15 @@ export class GraphPlanner {
       kernels: [],
       variants: [],
     };
-    this.bounded = this.roles.map((role) => this.program(role, dims));
+    this.bounded = this.roles.map((role) => this.program(role, this.shareOf(role, dims, 0).dims));
     this.overview = this.withExtras(linkPrograms([weights, ...this.bounded]));
+  }
+
+  /** A data rank's dims, and its rows of the batch if that is shared out. */
+  shareOf(role: Role, dims: DimValues, rank: number): { dims: DimValues; rows?: Span } {
+    if (this.batch === undefined || role === "forward") return { dims };
+    const rows = deal(dims[this.batch], this.#ranks)[rank];
+    return { dims: { ...dims, [this.batch]: spanned([rows]) }, rows };
   }
 
   withExtras(program: Program): Program {
@@ -78,7 +97,7 @@ export class GraphPlanner {
 
   program(role: Role, dims: DimValues): Program {
     return this.#remember([role, dims], () =>
-      this.#pipeline.specializeLir(this.templates[role] as LirTemplate, { dims }),
+      cutAtExchanges(this.#pipeline.specializeLir(this.templates[role] as LirTemplate, { dims })),
     );
   }
 }

@@ -9,6 +9,7 @@ import type { LoweringOptions } from "./lower/step.js";
 import { CompilePipeline } from "./pipeline.js";
 import { linkPrograms, type Program, regionBytes } from "./program.js";
 import { planResidency, type ResidencyRequest, type Room } from "./residency/index.js";
+import { cutAtExchanges } from "./sharding/exchanges.js";
 import { specialize } from "./specialize.js";
 import { type Target, targetOf } from "./target.js";
 import { type LirTemplate, planTemplates } from "./template.js";
@@ -127,13 +128,14 @@ function planPart(plan: PlanData, { model, device, lowering, stepRows, request }
     }));
     return linkPrograms([...variantsOf(template, widths), ...marked]);
   };
-  return planResidency(
+  const program = planResidency(
     whole,
     model,
     { ...request, chunks: scoring ? 1 : Math.ceil(contextTokens / chunk) },
     target,
     specializeAll,
   );
+  return cutAtExchanges(program);
 }
 
 export interface Surroundings {
@@ -194,6 +196,7 @@ export function planModel(
   // A step in flight is one submission for one token, which is all that it reads back.
   const isPlain =
     !model.scoring &&
+    !model.shard &&
     !plan.inspect?.length &&
     stepRows * plan.limits.batch === 1 &&
     program.variants[0].segments.length === 1;

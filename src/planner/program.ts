@@ -1,5 +1,6 @@
 import type { DType, Matrix } from "../graph/format.js";
 import type { Leaf } from "../graph/node.js";
+import type { ExchangeAttrs } from "../graph/ops/exchange.js";
 import { type DeviceSpec, deviceName, type Phase } from "../host/profile.js";
 import type { Kernel, Rows } from "../kernels/kernel.js";
 import type { FusionReport } from "./fuse.js";
@@ -42,6 +43,16 @@ export interface Step {
   readonly block?: string;
   /** One per binding of the kernel. Weights and state go by slot, so that a step does not say where they live. */
   readonly buffers: readonly (Range | { readonly slot: number })[];
+  /** Only while a Program is being planned: this step is no kernel. */
+  readonly exchange?: Exchange;
+}
+
+/** Sends `source` to other ranks, and fills `target` with what they send. Ranks are numbered within their replica, or in training, across replicas. */
+export interface Exchange extends Omit<ExchangeAttrs, "shape"> {
+  readonly kind: "exchange";
+  readonly source: ManifestEntry;
+  readonly target: ManifestEntry;
+  readonly readback?: Range;
 }
 
 /** The region of a cached expert's slot, until a step is bound to one bank. */
@@ -50,6 +61,7 @@ export const BANK = "bank";
 export type HostStep =
   | { readonly kind: "write_inputs" }
   | { readonly kind: "read_outputs" }
+  | Exchange
   /** Starts the segments that every chunk of a prompt passes before the next stage. They need `unit` on the device, and the values in `live`. */
   | { readonly kind: "stage"; readonly unit?: number; readonly live: readonly Range[] }
   | { readonly kind: "read_routes"; readonly routes: Range; readonly rows: Rows; readonly readback?: Range }
@@ -141,7 +153,9 @@ export interface ExpertCaching {
     readonly block: string;
     readonly pool: number;
     readonly slots: readonly number[];
+    /** Those that this rank holds, from number `first`. */
     readonly experts: number;
+    readonly first: number;
     readonly active: number;
   }[];
 }
@@ -159,6 +173,8 @@ export interface Program {
   readonly expertCache?: ExpertCaching;
   /** An external drafter's. It has regions of its own, and is `apart` if it has a logical device of its own. */
   readonly drafter?: Program & { readonly apart: boolean };
+  /** From `planExecution`, for several ranks: the Program of each, of which this is the first. */
+  readonly ranks?: readonly Program[];
 }
 
 /** Joins Programs of one template. They share slots, and since they never run at once, every other region too. */
@@ -198,6 +214,10 @@ export function variantFor(
 
 export function stepsOf(variant: Variant): Step[] {
   return variant.segments.flatMap((segment) => segment.steps);
+}
+
+export function dispatchesPerToken(program: Program): number {
+  return stepsOf(variantFor(program, "decode", 1) ?? program.variants[0]).length;
 }
 
 /** A cached expert's slot stands for every expert of its layer. */

@@ -1,6 +1,7 @@
 import { elementCount } from "../graph/dim.js";
 import { dtypeOf, matrixOf, storedBytes } from "../graph/format.js";
-import { isMutable } from "../graph/node.js";
+import { isMutable, type OpNode } from "../graph/node.js";
+import type { ExchangeAttrs } from "../graph/ops/exchange.js";
 import type { TensorType } from "../graph/ops/op.js";
 import { type Kernel, type KernelDescription, kernelKey, MAX_RUNTIME_DIMS } from "../kernels/kernel.js";
 import { describerOf } from "./alike.js";
@@ -14,6 +15,8 @@ import { isInArena, type LirTemplate } from "./template.js";
 
 /** The region that holds the values of the run-time dims. */
 export const DIMS_REGION: Region = { id: "uniform.0", kind: "uniform", bytes: 4 * MAX_RUNTIME_DIMS };
+
+const EXCHANGE_READBACK = "readback.exchange";
 
 function bytesOf({ dtype, shape }: TensorType): number {
   return storedBytes(matrixOf(dtype, shape as number[]));
@@ -92,6 +95,27 @@ export function specialize(template: LirTemplate, binding: Binding, target: Targ
     arena.free(range);
   };
 
+  const exchangeOf = (id: number): Step => {
+    const {
+      attrs,
+      inputs: [input],
+      block,
+    } = bound.nodes[id] as OpNode;
+    const { to, from, combine } = attrs as ExchangeAttrs;
+    const source = entry("sent", input);
+    const readback = target.needsReadback &&
+      to.length > 0 && { region: EXCHANGE_READBACK, offset: 0, bytes: source.bytes };
+    if (readback && source.bytes > (scratchRegions.get(EXCHANGE_READBACK)?.bytes ?? 0))
+      scratchRegions.set(EXCHANGE_READBACK, { id: EXCHANGE_READBACK, kind: "readback", bytes: source.bytes });
+    const ranges = { source, target: entry("received", id), ...(readback && { readback }) };
+    return {
+      kernel: "",
+      block,
+      buffers: [],
+      exchange: { kind: "exchange", to, from, ...(combine && { combine }), ...ranges },
+    };
+  };
+
   const inputs = bound.nodes.flatMap((node, id) => {
     if (node.op !== "leaf" || node.leaf.kind !== "input") return [];
     const name = `the input "${node.leaf.name}"`;
@@ -107,7 +131,8 @@ export function specialize(template: LirTemplate, binding: Binding, target: Targ
       if (flow.storageOf(root) === root)
         ranges.set(root, acquire(label(`${bound.nodes[root].op} (node ${root})`), bytesOf(bound.nodes[root])));
     }
-    const described = describe(group);
+    if (node.op === "exchange") steps.push(exchangeOf(roots[0]));
+    const described = node.op === "exchange" ? undefined : describe(group);
     const temporary: Range[] = [];
     const resolve = (name: BufferName, _: number, all: readonly BufferName[]): Step["buffers"][number] => {
       if (!("scratchBytes" in name)) return "slot" in name ? name : (ranges.get(name.node) as Range);

@@ -16,9 +16,9 @@ export function packingOf(transformation: Transformation | undefined): PackedFor
   return transformation?.mode === "mx_fp4" ? MX_FP4 : undefined;
 }
 
-/** A float matrix is transformed if the group divides its width. */
+/** A float matrix is transformed if the group divides its width, and so is each rank's part of it. */
 export function transformedFormat(transformation: Transformation | undefined, weight: Weight): Format {
-  const { shape, format } = weight;
+  const { format, cut: { shape } = weight } = weight;
   const packing = packingOf(transformation);
   const applies =
     packing && isTransformable(weight) && !isPacked(format) && shape[shape.length - 1] % packing.groupSize === 0;

@@ -4,25 +4,33 @@ import { type Finding, fault, type Path } from "../plan/diagnostic.js";
 import type { PlanData } from "../plan/schema.js";
 import { deviceChain, type PlacedDevice } from "../plan/structure.js";
 import { estimateSeconds } from "../planner/cost.js";
-import { checkDevice, drafterDeviceOf } from "./device.js";
+import { regionBytes } from "../planner/program.js";
+import type { checkDevice } from "./device.js";
 import type { Machine } from "./machine.js";
-import { checkProgram, type Fit, type Workload } from "./model.js";
+import type { Fit, Workload } from "./model.js";
 import { Chooser } from "./policy.js";
+import { judgeRanks, type RankFit } from "./ranks.js";
 
-/** One device of a plan's chain. It can run the plan if there are no findings. */
+/** One device of a plan's chain. It can run the plan if there are no findings. Its Program and profile are the fullest rank's. */
 export interface Candidate extends PlacedDevice, Fit {
   readonly profile?: DeviceProfile;
-  readonly drafterProfile?: DeviceProfile;
+  /** Those of this process. */
+  readonly ranks: readonly RankFit[];
   /** For a device that `backend: auto` placed by the cost model alone: its estimate, which measuring may overturn. */
   readonly estimate?: number;
 }
 
-function judge(plan: PlanData, placed: PlacedDevice, machine: Machine, model: Workload | undefined): Candidate {
-  const { profile, findings } = checkDevice(plan, placed, machine);
-  if (findings.length === 0) findings.push(...(drafterDeviceOf(plan, machine)?.findings ?? []));
-  const fit =
-    model && profile && findings.length === 0 ? checkProgram(plan, model, profile, machine, placed.path) : { findings };
-  return { ...placed, profile, drafterProfile: drafterDeviceOf(plan, machine)?.profile, ...fit };
+export function judge(
+  plan: PlanData,
+  placed: PlacedDevice,
+  machine: Machine,
+  model?: Workload,
+  deviceOf?: typeof checkDevice,
+): Candidate {
+  const { ranks, findings } = judgeRanks(plan, placed, machine, model, deviceOf);
+  const bytes = ranks.map(({ program }) => (program ? regionBytes(program) : 0));
+  const { program, planner, profile } = ranks[bytes.indexOf(Math.max(...bytes))] ?? {};
+  return { spec: ranks[0]?.spec ?? placed.spec, path: placed.path, program, planner, profile, ranks, findings };
 }
 
 /** What `backend: auto` stands for: the devices that the environment asks for, or else all that may be used, best first. */
@@ -32,7 +40,7 @@ function automatic(plan: PlanData, path: Path, machine: Machine, model: Workload
   const consider = (spec: PlacedDevice["spec"], named: boolean): Candidate => {
     const blocker = chooser.blocker(spec, named);
     return blocker
-      ? { spec, path, findings: [fault("device_excluded", path, blocker)] }
+      ? { spec, path, ranks: [], findings: [fault("device_excluded", path, blocker)] }
       : judge(plan, { spec, path }, machine, model);
   };
   const ranked = (considered: readonly Candidate[]): Candidate[] => {
@@ -51,7 +59,9 @@ function automatic(plan: PlanData, path: Path, machine: Machine, model: Workload
     ];
   };
   if (specs.length === 0)
-    return [{ spec: plan.device, path, findings: [fault("device_absent", path, "the profile has no device")] }];
+    return [
+      { spec: plan.device, path, ranks: [], findings: [fault("device_absent", path, "the profile has no device")] },
+    ];
   if (!chooser.requested) return ranked(specs.map((spec) => consider(spec, false)));
   return chooser.requested.flatMap((selector) => {
     const [backend, device = exampleDevices(backend)[0]] = selector.split("/");
@@ -63,7 +73,8 @@ function automatic(plan: PlanData, path: Path, machine: Machine, model: Workload
 /** Judges each device in turn, as it is asked for. Validation and loading both walk this, so they cannot disagree. */
 export function* candidates(plan: PlanData, machine: Machine, model?: Workload): Generator<Candidate> {
   for (const placed of deviceChain(plan)) {
-    if (placed.spec.backend === "auto") yield* automatic(plan, placed.path, machine, model);
+    if (placed.spec.backend === "auto" && !(plan.rank_devices && placed.path[0] === "device"))
+      yield* automatic(plan, placed.path, machine, model);
     else yield judge(plan, placed, machine, model);
   }
 }
@@ -94,6 +105,7 @@ export function chooseDevice(chain: Iterable<Candidate>, firstMustPass: boolean)
   }
   const named = ({ spec, findings }: Candidate): Finding[] =>
     findings.map((finding) => {
+      if (finding.path[0] === "rank_devices") return finding;
       const whose = finding.path[1] === "placement" ? "the drafter's device" : deviceName(spec);
       return { ...finding, message: `${whose}: ${finding.message}` };
     });

@@ -8,6 +8,7 @@ import {
   PROFILE_VERSION,
   type Profile,
 } from "../host/profile.js";
+import type { Launch } from "../host/transport.js";
 import { isPossibleDevice } from "../plan/device-names.js";
 import type { HostedAotCache } from "../planner/aot-cache.js";
 import { readSteering, type Steering } from "./policy.js";
@@ -24,13 +25,15 @@ export interface Machine {
   readonly absences?: readonly Absence[];
   /** What its environment asks of `backend: auto`. */
   readonly steering?: Steering;
+  /** If this process is one rank of a job. Only that rank is then judged. */
+  readonly launch?: Launch;
   /** Where Programs are kept, for a plan whose `compile.mode` is aot. */
   readonly programs?: HostedAotCache;
 }
 
 type Survey = (DeviceProfile | Absence)[];
 
-const capabilities = { exact_completion: true, transfers: true };
+const capabilities = { exact_completion: true, transfers: true, collectives: true };
 
 async function surveyWebGpu(host: Host): Promise<Survey> {
   const { adapters, advice } = await host.gpus();
@@ -107,5 +110,5 @@ export async function thisMachine(
   });
   const profile: Profile = { profile_version: PROFILE_VERSION, host_memory_bytes: host.memoryBytes, devices };
   const steering = wanted.some(({ backend }) => backend === "auto") ? readSteering(host, profile) : undefined;
-  return { profile, absences: found.filter((device) => "reason" in device), steering };
+  return { profile, absences: found.filter((device) => "reason" in device), steering, launch: host.launcher?.() };
 }

@@ -20,6 +20,7 @@ import { packingOf } from "../planner/transformation.js";
 import { DRAFTER_DEVICE, drafterDeviceOf } from "./device.js";
 import { checkGraph, unknownDims } from "./graph.js";
 import type { Machine } from "./machine.js";
+import { checkTopology } from "./topology.js";
 
 /** What a plan is to run. */
 export type Workload = HirModule | GraphJob;
@@ -46,7 +47,7 @@ function checkTransformation({ weight_transformation }: PlanData, { blocks, draf
 
 /** The part of stage 3 that holds on any device. */
 export function checkModel(plan: PlanData, model: Workload): Finding[] {
-  if (model.stage === "graph") return checkGraph(plan, model);
+  if (model.stage === "graph") return [...checkGraph(plan, model), ...checkTopology(plan, model)];
   const { limits, inspect } = plan;
   const names = activationNames(model);
   const findings = inspect.flatMap((name, index) => {
@@ -56,7 +57,7 @@ export function checkModel(plan: PlanData, model: Workload): Finding[] {
     const hint = `${near ? `did you mean ${quote(near)}? ` : ""}it has ${shown.join(", ")}`;
     return [fault("unknown_activation", ["inspect", index], `the model has no activation ${quote(name)}`, hint)];
   });
-  findings.push(...checkTransformation(plan, model), ...unknownDims(plan, []));
+  findings.push(...checkTransformation(plan, model), ...unknownDims(plan, []), ...checkTopology(plan, model));
   if (plan.expert_cache && !model.blocks.some(({ kind }) => kind === "experts"))
     findings.push({
       ...fault("no_experts", ["expert_cache"], "the model has no routed experts to cache", "remove it"),

@@ -8,13 +8,13 @@ import { type Diagnostic, type Finding, fault, faultOf, isError, PlanError } fro
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { parseProfile, readProfileFile } from "../plan/files.js";
 import type { PlanData } from "../plan/schema.js";
-import { namedDevices } from "../plan/structure.js";
+import { namedDevices, type PlacedDevice } from "../plan/structure.js";
 import { HostedAotCache } from "../planner/aot-cache.js";
-import { candidates, chooseDevice, type DeviceChoice } from "./chain.js";
+import { candidates, chooseDevice, type DeviceChoice, judge } from "./chain.js";
 import { misspeltDevice } from "./device.js";
 import { type Machine, thisMachine } from "./machine.js";
-import { checkModel, checkProgram, checkTemplate, type Workload } from "./model.js";
-import { unsupportedSettings } from "./unsupported.js";
+import { checkModel, checkTemplate, type Workload } from "./model.js";
+import { checkWorld } from "./ranks.js";
 
 export type Stage = "structure" | "device" | "model";
 
@@ -119,7 +119,8 @@ function checkOnAssumedDevice(plan: PlanData, workload: Workload): readonly Find
     host_memory_bytes: Number.POSITIVE_INFINITY,
     devices: [device, ...namedDevices(plan).map((named) => ({ ...device, ...named.spec }))],
   };
-  return checkProgram(plan, workload, device, { profile }, ["device"]).findings;
+  const assume = (_: PlanData, placed: PlacedDevice) => ({ profile: { ...device, ...placed.spec }, findings: [] });
+  return judge(plan, { spec, path: ["device"] }, { profile }, workload, assume).findings;
 }
 
 /** Runs the stages that the options ask for. Each reports all that it finds; a later one runs only on a sound plan. */
@@ -151,10 +152,13 @@ export async function runStages(host: Host, plan: ExecutionPlan, options: StageO
   }
   if (!machine && !options.model) return report([]);
 
-  const misspelt = namedDevices(data).flatMap((placed) => misspeltDevice(placed, machine));
-  let choice = machine && misspelt.length === 0 ? chooseDevice(candidates(data, machine), isOwn) : undefined;
+  const slips = [
+    ...checkWorld(data, machine),
+    ...namedDevices(data).flatMap((placed) => misspeltDevice(placed, machine)),
+  ];
+  let choice = machine && slips.length === 0 ? chooseDevice(candidates(data, machine), isOwn) : undefined;
   if (machine) stages.push("device");
-  const early = [...unsupportedSettings(data), ...misspelt, ...(choice?.findings ?? [])];
+  const early = [...slips, ...(choice?.findings ?? [])];
   if (!options.model || early.some(isError)) return report(early, { machine, choice });
 
   stages.push("model");

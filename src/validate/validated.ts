@@ -127,7 +127,8 @@ export function planExecution(validated: ValidatedPlan, graph?: HirModule | Mode
   const machine = isSame ? (report.machine as Machine) : { profile: parseProfile(profile, "the profile") };
   const { chosen, findings } = chooseDevice(candidates(data, machine, workload), false);
   if (!chosen?.program) throw new PlanError(findings.map(source.locate));
-  return demandVariants(chosen.program, workload);
+  const ranks = chosen.ranks.map(({ program }) => demandVariants(program as Program, workload));
+  return ranks.length > 1 ? { ...ranks[0], ranks } : ranks[0];
 }
 
 /** A graph whose dims the plan leaves open has no Program until it has inputs. */

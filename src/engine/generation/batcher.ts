@@ -66,6 +66,7 @@ function shareOf(
  */
 export class Batcher implements Runner {
   readonly program: Runner["program"];
+  readonly chunksPerStep: number | undefined;
   readonly #host: Host;
   readonly #runner: Runner;
   /** Of all that run on the device. */
@@ -74,6 +75,7 @@ export class Batcher implements Runner {
 
   constructor(host: Host, runner: Runner, turns: Queue) {
     this.program = runner.program;
+    this.chunksPerStep = runner.chunksPerStep;
     this.#host = host;
     this.#runner = runner;
     this.#turns = turns;

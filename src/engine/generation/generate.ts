@@ -1,13 +1,12 @@
 import type { DeviceProfile } from "../../host/profile.js";
-import { stepsOf } from "../../planner/program.js";
 import type { Placement } from "../placement.js";
 import type { Seat } from "../seat.js";
-import type { TierStats } from "../weights/mover.js";
 import { Decoder } from "./decoder.js";
-import type { GenerationResult, GenerationStats, ReplySink } from "./reply.js";
+import type { GenerationResult, ReplySink } from "./reply.js";
 import type { Choice } from "./sequence.js";
 import type { GenerateOptions, Settings } from "./settings.js";
 import type { TextStream } from "./text-stream.js";
+import { usageStats } from "./usage.js";
 
 export interface Job {
   readonly prompt: readonly number[];
@@ -27,19 +26,6 @@ export interface Trace {
   readonly devices: readonly { readonly profile: DeviceProfile; readonly position: number }[];
   readonly decodedSpans: readonly (readonly [number, number])[];
   readonly timings: Readonly<Record<string, number>>;
-}
-
-type TierTotals = Pick<GenerationStats, "residency" | "expert_cache">;
-
-function tierStats({ tiers: { layers, experts } }: Seat, earlier: TierTotals = {}): TierTotals {
-  const since = (now: TierStats, then: TierStats | undefined): TierStats =>
-    Object.fromEntries(
-      Object.entries(now).map(([key, value]) => [key, value - (then?.[key as keyof TierStats] ?? 0)]),
-    ) as never;
-  return {
-    ...(layers && { residency: since(layers.stats, earlier.residency) }),
-    ...(experts && { expert_cache: since(experts.stats, earlier.expert_cache) }),
-  };
 }
 
 export async function generate(
@@ -63,7 +49,7 @@ async function reply(
 ): Promise<[GenerationResult, Trace]> {
   const { settings, text: stream } = job;
   const { tokens, prefill, decode } = decoder;
-  const started = { seat: placement.seat, ...tierStats(placement.seat) };
+  const started = { seat: placement.seat, usage: placement.seat.usage() };
   let firstLogits: Float32Array | undefined;
   let text = "";
   let finish: GenerationResult["finish_reason"] | undefined;
@@ -85,7 +71,6 @@ async function reply(
     slot: { sequence, drafting },
   } = decoder.held;
   const activations = sequence.activations(job.prompt.length + tokens.length - 1);
-  const { bytes: peakBytes, weightBytes: peakWeightBytes } = seat.peaks();
   const result: GenerationResult = {
     text,
     prompt_tokens: job.prompt,
@@ -102,13 +87,10 @@ async function reply(
       dispatches_per_token:
         decode.tokens > 0 && !seat.isShared
           ? decode.dispatches / (drafting ? decode.tokens : decode.steps)
-          : stepsOf(sequence.variant("decode")).length,
+          : seat.dispatches,
       cached_prompt_tokens: decoder.cachedTokens,
-      device_peak_bytes: peakBytes,
-      device_weight_peak_bytes: peakWeightBytes,
-      ...tierStats(seat, seat === started.seat ? started : {}),
+      ...usageStats(seat.usage(), seat === started.seat ? started.usage : []),
       ...(drafting && { draft: decoder.speculation.stats }),
-      ranks: [{ rank: 0, device_weight_peak_bytes: peakWeightBytes }],
     },
   };
   const { choices, devices, decodedSpans } = decoder;

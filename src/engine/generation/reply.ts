@@ -16,7 +16,13 @@ export interface GenerationStats {
   readonly residency?: Readonly<TierStats>;
   readonly expert_cache?: Readonly<TierStats>;
   readonly draft?: Readonly<DraftStats>;
-  readonly ranks: readonly { readonly rank: number; readonly device_weight_peak_bytes: number }[];
+  /** Each has its `device` and `device_peak_bytes` too, if there are several. */
+  readonly ranks: readonly {
+    readonly rank: number;
+    readonly device_weight_peak_bytes: number;
+    readonly device_peak_bytes?: number;
+    readonly device?: DeviceSpec;
+  }[];
 }
 
 /** A hidden state, [tokens, width], with a row for each token of the prompt and each new one but the last. */

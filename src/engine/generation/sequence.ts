@@ -147,7 +147,7 @@ export class Sequence {
   /** The most tokens of one step. Where layers are streamed, that is several chunks, which take each layer together. */
   stepTokens(phase: Phase): number {
     const { dims, carry } = this.variant(phase);
-    return dims.rows * (carry?.length ?? 1);
+    return dims.rows * Math.max(carry?.length ?? 1, this.#runner.chunksPerStep ?? 1);
   }
 
   /** Appends tokens in one step. With `sampling`, it also chooses the token that follows them. */

@@ -4,6 +4,8 @@ import type { GenerateOptions } from "./settings.js";
 
 /** The state of one reply at a time. */
 export interface Slot {
+  /** The copy of the model that holds it. */
+  readonly replica: number;
   readonly sequence: Sequence;
   readonly drafting?: Drafting;
 }
@@ -21,13 +23,17 @@ export class SlotPool {
     this.#free = [...slots];
   }
 
-  /** The free slot that holds the most of this prompt. There must be a free one. */
+  /** The free slot that holds the most of this prompt, or else one of the least busy replica. There must be a free one. */
   take(prompt: readonly number[], reuse: GenerateOptions["reuse"]): Slot {
     const gains = this.#free.map(({ sequence }) => {
       const kept = sequence.reusable(prompt, reuse);
       return kept >= WORTHWHILE * sequence.length ? kept : 0;
     });
-    return this.#free.splice(gains.indexOf(Math.max(...gains)), 1)[0];
+    const scores = this.#free.map(
+      ({ replica }, index) =>
+        gains[index] * (this.size + 1) + this.#free.filter((slot) => slot.replica === replica).length,
+    );
+    return this.#free.splice(scores.indexOf(Math.max(...scores)), 1)[0];
   }
 
   giveBack(slot: Slot): void {

@@ -1,5 +1,6 @@
 import type { DimValues } from "../../graph/dim.js";
-import { type ParamData, readParam, type TensorArray, type TensorValue } from "../../graph/param.js";
+import { bytesOf, type ParamData, readParam, type TensorArray, type TensorValue } from "../../graph/param.js";
+import { digestBytes } from "../../host/digest.js";
 import { PlanrunError } from "../../host/errors.js";
 import type { Host } from "../../host/host.js";
 import { demandKeys } from "../../host/options.js";
@@ -15,11 +16,14 @@ import type { Program } from "../../planner/program.js";
 import { GRADIENT_NORM, optimizerOf, SETTINGS, settingsAt, UPDATED } from "../../planner/training/optimizer.js";
 import type { Machine } from "../../validate/machine.js";
 import { checkBudgets } from "../../validate/model.js";
+import type { DeviceCounters } from "../device.js";
 import type { Fallback } from "../fallback.js";
 import type { Placement } from "../placement.js";
 import { Queue } from "../queue.js";
+import { agree } from "../ranks/world.js";
 import type { Outputs } from "./graph-devices.js";
 import type { GraphSeat } from "./graph-seat.js";
+import type { Replicas } from "./replicas.js";
 import { demandParams, Signature, type Tensors } from "./signature.js";
 
 export interface StepResult {
@@ -33,7 +37,7 @@ export interface StepResult {
   readonly metrics: Readonly<Record<string, number>>;
 }
 
-/** A tensor graph under a plan. Calls run one at a time, in the order that they were made. */
+/** A tensor graph under a plan. Calls start in the order that they were made. Only `run`s overlap, one on each data rank. */
 export interface GraphSession {
   readonly device: DeviceSpec;
   readonly fallbacks: readonly Fallback[];
@@ -61,6 +65,8 @@ export interface GraphSetup {
   readonly plan: ExecutionPlan;
   readonly machine: Machine;
   readonly job: GraphJob;
+  /** The params that its files hold. */
+  readonly stored?: ReadonlyMap<string, ParamData>;
   /** The language model that the graph was lowered from. */
   readonly model?: Model;
 }
@@ -72,15 +78,18 @@ function refuse(message: string, hint?: string): never {
 export class HostedGraphSession implements GraphSession {
   readonly signature: Signature;
   readonly #setup: GraphSetup;
-  readonly #placement: Placement<GraphSeat>;
-  readonly #queue = new Queue();
+  readonly #placement: Placement<Replicas>;
+  readonly #queue: Queue;
+  /** The params that a launcher's ranks have been found to agree on. */
+  #agreed: ReadonlyMap<string, ParamData> | undefined;
   /** Replaced whole by each change, so that a call in the queue keeps the params that it was made with. */
   #params: ReadonlyMap<string, ParamData>;
   #steps = 0;
   #disposal: Promise<void> | undefined;
 
-  constructor(setup: GraphSetup, placement: Placement<GraphSeat>, params: ReadonlyMap<string, ParamData>) {
+  constructor(setup: GraphSetup, placement: Placement<Replicas>, params: ReadonlyMap<string, ParamData>) {
     this.signature = new Signature(setup.job.graph);
+    this.#queue = new Queue(placement.seat.seats.length);
     this.#setup = setup;
     this.#placement = placement;
     this.#params = params;
@@ -95,8 +104,17 @@ export class HostedGraphSession implements GraphSession {
   }
 
   get stats(): GraphSession["stats"] {
-    const { peakBytes, peakWeightBytes, dispatches } = this.#placement.seat.device.counters;
-    return { device_peak_bytes: peakBytes, device_weight_peak_bytes: peakWeightBytes, dispatches };
+    const most = (key: keyof DeviceCounters): number =>
+      Math.max(...this.#placement.seat.seats.map(({ device }) => device.counters[key]));
+    return {
+      device_peak_bytes: most("peakBytes"),
+      device_weight_peak_bytes: most("peakWeightBytes"),
+      dispatches: most("dispatches"),
+    };
+  }
+
+  get #first(): GraphSeat {
+    return this.#placement.seat.seats[0];
   }
 
   setParam(name: string, data: TensorArray): void {
@@ -109,11 +127,11 @@ export class HostedGraphSession implements GraphSession {
   }
 
   run(inputs: Tensors): Promise<Outputs> {
-    return this.#inTurn((params) => this.#execute("forward", inputs, params));
+    return this.#inTurn((params) => this.#execute("forward", inputs, params), "add");
   }
 
   async gradients(inputs: Tensors): Promise<{ loss: number; gradients: Outputs }> {
-    const { loss, gradients } = this.#placement.seat.planner.templates;
+    const { loss, gradients } = this.#first.planner.templates;
     if (!loss || !gradients) refuse("this session was not opened for training", "open it with { training: {} }");
     const outputs = await this.#inTurn((params) => this.#execute("backward", inputs, params));
     return {
@@ -138,7 +156,7 @@ export class HostedGraphSession implements GraphSession {
       } = Object.fromEntries(Object.entries(outputs).map(([name, { data }]) => [name, data[0]]));
       this.#steps += updated;
       return {
-        loss: metrics[this.#placement.seat.planner.templates.loss as string],
+        loss: metrics[this.#first.planner.templates.loss as string],
         gradientNorm,
         updated: updated === 1,
         metrics,
@@ -149,6 +167,7 @@ export class HostedGraphSession implements GraphSession {
   save(path: string): Promise<void> {
     const { host, model } = this.#setup;
     return this.#inTurn((params) => {
+      if (this.#first.rank > 0) return Promise.resolve();
       const valuesOf = (name: string): Promise<TensorArray> => this.#valuesOf(name, params);
       if (model) return saveCheckpoint(host, model, path, valuesOf);
       const tensors = [...this.signature.params].map(([name, { dtype, shape }]) => ({
@@ -166,18 +185,21 @@ export class HostedGraphSession implements GraphSession {
   }
 
   dispose(): Promise<void> {
-    this.#disposal ??= this.#queue.add(() => this.#placement.dispose());
+    this.#disposal ??= this.#queue.addAlone(() => this.#placement.dispose());
     return this.#disposal;
   }
 
-  async #inTurn<T>(work: (params: ReadonlyMap<string, ParamData>) => Promise<T>): Promise<T> {
+  async #inTurn<T>(
+    work: (params: ReadonlyMap<string, ParamData>) => Promise<T>,
+    how: "add" | "addAlone" = "addAlone",
+  ): Promise<T> {
     if (this.#disposal) throw new PlanrunError("disposed", "the session has been disposed");
     const params = this.#params;
-    return this.#queue.add(() => work(params));
+    return this.#queue[how](() => work(params));
   }
 
   async #valuesOf(name: string, params: ReadonlyMap<string, ParamData>): Promise<TensorArray> {
-    const { seat } = this.#placement;
+    const seat = this.#first;
     const given = params.get(name) ?? refuse(`the param ${quote(name)} has not been set`);
     if (!Object.hasOwn(seat.planner.templates.gradients ?? {}, name)) return (await readParam(given)).slice();
     await seat.store.sync(params);
@@ -205,26 +227,55 @@ export class HostedGraphSession implements GraphSession {
     more: Record<string, TensorArray> = {},
   ): Promise<Outputs> {
     const { dims, arrays } = this.#bind(inputs);
-    const { data, source } = internalsOf(this.#setup.plan);
     for (;;) {
-      const { seat } = this.#placement;
-      const { planner, device, candidate } = seat;
-      const excess = (own: Program): Finding[] =>
-        checkBudgets(data, own, device.profile, this.#setup.machine.profile, candidate.path);
+      const { seat: replicas } = this.#placement;
+      const { planner } = this.#first;
       demandParams(planner.overview.slots, params);
-      const cached = seat.cached(role, dims);
-      const program = cached?.program ?? planner.program(role, dims);
-      const findings = cached ? [] : excess(planner.withExtras(program));
-      if (findings.length > 0) throw new PlanError(findings.map(source.locate));
-      try {
-        const executor = cached ?? (await seat.compile(role, program, (own) => excess(own).length === 0));
+      // Rank 0 has the largest share, so no rank is refused once the others have begun.
+      const planned = this.#programFor(this.#first, role, planner.shareOf(role, dims, 0).dims);
+      const work = async (seat: GraphSeat): Promise<Outputs> => {
+        const { dims: own, rows } = planner.shareOf(role, dims, seat.rank);
+        const program = seat === this.#first && seat.rank === 0 ? planned : this.#programFor(seat, role, own);
+        const fits = (joined: Program): boolean => this.#excess(seat, joined).length === 0;
+        const executor = seat.cached(role, own) ?? (await seat.compile(role, program, fits));
         await seat.store.sync(params);
-        return await executor.run(program.variants[0], { inputs: { ...arrays, ...more } });
+        const given = rows ? this.signature.rowsOf(arrays, planner.batch as string, dims, rows) : arrays;
+        return executor.run(program.variants[0], { inputs: { ...given, ...more } });
+      };
+      if (replicas.isLaunched && role !== "forward") await this.#agree(replicas, { role, dims, more }, params);
+      try {
+        return await (role === "forward" ? replicas.onOne(work) : replicas.onAll(work));
       } catch (error) {
         // What was learnt is on that device alone, so another would silently start again.
-        if (this.#steps > 0) throw error;
-        await this.#placement.recover(error);
+        if (this.#steps > 0 || replicas.isLaunched) throw error;
+        await this.#placement.recover(error, undefined, replicas);
       }
     }
+  }
+
+  #excess({ device, path }: GraphSeat, program: Program): Finding[] {
+    return checkBudgets(internalsOf(this.#setup.plan).data, program, device.profile, this.#setup.machine.profile, path);
+  }
+
+  #programFor(seat: GraphSeat, role: Role, dims: DimValues): Program {
+    const cached = seat.cached(role, dims);
+    if (cached) return cached.program;
+    const program = seat.planner.program(role, dims);
+    const findings = this.#excess(seat, seat.planner.withExtras(program));
+    if (findings.length > 0) throw new PlanError(findings.map(internalsOf(this.#setup.plan).source.locate));
+    return program;
+  }
+
+  async #agree(
+    { transports: [transport] }: Replicas,
+    call: unknown,
+    params: ReadonlyMap<string, ParamData>,
+  ): Promise<void> {
+    const known = this.#agreed ?? this.#setup.stored;
+    const digests = [];
+    for (const [name, data] of params)
+      if (data !== known?.get(name)) digests.push([name, digestBytes(bytesOf(await readParam(data)))]);
+    await agree(transport, { calls: call, params: Object.fromEntries(digests) });
+    this.#agreed = params;
   }
 }

@@ -17,8 +17,9 @@ import { candidates } from "../../validate/chain.js";
 import { localMachine } from "../../validate/stages.js";
 import { demandSuitableModel } from "../../validate/validated.js";
 import { type OpenOptions, Placement } from "../placement.js";
-import { GraphSeat } from "./graph-seat.js";
+import { agree, identityOf, launchedTransport } from "../ranks/world.js";
 import { HostedGraphSession } from "./graph-session.js";
+import { Replicas } from "./replicas.js";
 import { Signature } from "./signature.js";
 
 export interface GraphOptions extends OpenOptions {
@@ -83,27 +84,26 @@ export async function openGraphSession(
     ...(await givenParams(host, job.graph, options.params)),
   ]);
   const machine = await localMachine(host, plan, options);
+  const launched = launchedTransport(host);
+  if (launched) {
+    await agree(launched, { "build of planrun": host.build(), plan: plan.digest(), graph: job });
+    await agree(launched, { "model's files": await identityOf([stored], options) });
+  }
   const placement = await Placement.open(
     plan,
     candidates(data, machine, job),
-    async (candidate, own) => {
-      const seat = await GraphSeat.load(host, data, candidate, own);
-      try {
+    (candidate, own) =>
+      Replicas.load(host, data, candidate, own, async ({ store }) => {
         await stored?.files.fetch(
           stored.weightFiles.map(({ name }) => name),
           own,
         );
-        await seat.store.sync(params, own);
-        return seat;
-      } catch (error) {
-        await seat.dispose();
-        throw error;
-      }
-    },
+        await store.sync(params, own);
+      }),
     options,
   );
   return new HostedGraphSession(
-    { host, plan, machine, job, model: stored && !isGraphModel(stored) ? stored : undefined },
+    { host, plan, machine, job, stored: stored?.params, model: stored && !isGraphModel(stored) ? stored : undefined },
     placement,
     params,
   );

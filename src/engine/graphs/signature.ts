@@ -1,7 +1,7 @@
 import { bindDim, type DimValues, elementCount, formatShape, symbolsOf } from "../../graph/dim.js";
 import { type DenseFormat, dtypeOf, elementBytes } from "../../graph/format.js";
 import type { GraphData, LeafNode, Node } from "../../graph/node.js";
-import { bytesOf, decodeValues, type TensorArray, type TensorValue } from "../../graph/param.js";
+import { bytesOf, decodeValues, type Span, type TensorArray, type TensorValue } from "../../graph/param.js";
 import { PlanrunError } from "../../host/errors.js";
 import { isRecord, quote, suggest } from "../../host/text.js";
 import { symbolsIn } from "../../planner/plan-graph.js";
@@ -65,6 +65,20 @@ export class Signature {
       );
     }
     return { dims: bound, arrays: Object.fromEntries(checked.map(({ name, data }) => [name, data])) };
+  }
+
+  /** These rows of each input whose first axis is the dim `batch`, and the others whole. */
+  rowsOf(
+    arrays: Record<string, TensorArray>,
+    batch: string,
+    dims: DimValues,
+    [start, end]: Span,
+  ): Record<string, TensorArray> {
+    const shares = Object.entries(arrays).map(([name, data]) => {
+      const width = data.length / dims[batch];
+      return [name, this.inputs.get(name)?.shape[0] === batch ? data.subarray(start * width, end * width) : data];
+    });
+    return Object.fromEntries(shares);
   }
 
   paramShape(name: string): readonly number[] {

@@ -4,12 +4,10 @@ import { type DeviceProfile, type DeviceSpec, deviceName, findDevice } from "../
 import { demandLanguageModel } from "../../models/kinds.js";
 import { digestsOf, fileDifference } from "../../models/lock.js";
 import { type Model, modelFrom } from "../../models/model.js";
-import { PlanError } from "../../plan/diagnostic.js";
 import { ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
 import { contextTokensOf } from "../../planner/bounds.js";
 import { candidates, chooseDevice } from "../../validate/chain.js";
 import { thisMachine } from "../../validate/machine.js";
-import { unsupportedSettings } from "../../validate/unsupported.js";
 import { demandSuitableModel } from "../../validate/validated.js";
 import type { Choice, Sequence } from "../generation/sequence.js";
 import type { Sampling } from "../generation/settings.js";
@@ -109,6 +107,10 @@ async function seatFor(
   // The record holds what these keys led to, and the files that they name may be elsewhere. Drafting changes no bit.
   const settled = {
     device: { backend: spec.backend, device: spec.device },
+    // A run that fell back, or that is replayed elsewhere, has all its ranks on the one device.
+    ...((spec !== record.devices[0] || record.fallbacks.some(({ position }) => position === undefined)) && {
+      rank_devices: null,
+    }),
     fallback: null,
     device_policy: null,
     device_profile: null,
@@ -119,15 +121,13 @@ async function seatFor(
     required_device_capabilities: null,
   };
   const plan = ExecutionPlan.parse(JSON.stringify({ ...record.plan, ...settled }), { file: "the record's plan" });
-  const { data, source } = internalsOf(plan);
-  const unsupported = unsupportedSettings(data);
-  if (unsupported.length > 0) throw new PlanError(unsupported.map(source.locate));
+  const { data } = internalsOf(plan);
   demandSuitableModel(plan, model.graph);
   const all = [...record.prompt_tokens, ...record.tokens];
   if (all.length > contextTokensOf(data, model.graph) || all.some((token) => token >= model.graph.vocabularySize)) {
     throw new PlanrunError("record_invalid", "the record's tokens do not fit the model's context or vocabulary");
   }
-  const machine = await thisMachine(host, [spec]);
+  const machine = await thisMachine(host, [spec, ...(data.rank_devices ?? [])]);
   const local = findDevice(machine.profile, spec);
   const devices = machine.profile.devices.map((device) => (device === local ? adjust(device) : device));
   const { chosen, findings } = chooseDevice(

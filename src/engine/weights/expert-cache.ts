@@ -26,23 +26,17 @@ interface Pool extends ExpertPool {
   readonly hostCopies: Uint8Array[];
 }
 
-function needsOf(routes: Float32Array, experts: number, firstItem: number): Need[] {
+/** Of the runs in a table, those whose experts this rank holds. */
+function needsOf(routes: Float32Array, { first, experts }: ExpertCaching["layers"][number], firstItem: number): Need[] {
   const needs: Need[] = [];
-  for (
-    let at = 0;
-    at < routes.length && needs.length < experts && routes[at + END] > routes[at + START];
-    at += ROUTE_FIELDS.length
-  ) {
-    const expert = routes[at + EXPERT];
-    needs.push({
-      item: firstItem + expert,
-      expert,
-      start: routes[at + START],
-      end: routes[at + END],
-      bank: 0,
-      place: 0,
-      isAbsent: true,
-    });
+  // Runs are in the order of their experts, and rows beyond the last expert's hold none.
+  for (let [at, last] = [0, -1]; at < routes.length && last < first + experts - 1; at += ROUTE_FIELDS.length) {
+    const [start, end] = [routes[at + START], routes[at + END]];
+    if (end <= start) break;
+    last = routes[at + EXPERT];
+    const expert = last - first;
+    if (expert >= 0 && expert < experts)
+      needs.push({ item: firstItem + expert, expert, start, end, bank: 0, place: 0, isAbsent: true });
   }
   return needs;
 }
@@ -97,7 +91,7 @@ export class ExpertCache {
     compute: (bank: number, routes: Float32Array) => Promise<void>,
   ): Promise<void> {
     const pool = this.#pools[this.#layers[layer].pool];
-    const needs = needsOf(routes, this.#layers[layer].experts, this.#firstItems[layer]);
+    const needs = needsOf(routes, this.#layers[layer], this.#firstItems[layer]);
     this.#usage.record(needs.map(({ item }) => item));
     const staying = new Set(
       needs

@@ -1,6 +1,7 @@
 import { attentionOps } from "./attention.js";
 import { controlOps } from "./control.js";
 import { elementwiseOps } from "./elementwise.js";
+import { exchangeOps } from "./exchange.js";
 import { expertOps } from "./experts.js";
 import { linearOps } from "./linear.js";
 import { movementOps } from "./movement.js";
@@ -21,6 +22,7 @@ export const OPS = {
   ...sequenceOps,
   ...expertOps,
   ...recurrentOps,
+  ...exchangeOps,
 };
 
 export type OpName = keyof typeof OPS;

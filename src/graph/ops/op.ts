@@ -53,7 +53,7 @@ export interface Op<Attrs> {
   infer(inputs: readonly TensorType[], attrs: Attrs): TensorType;
   body?(context: BodyContext, attrs: Attrs): Scalar;
   expand?(graph: GraphBuilder, inputs: readonly Tensor[], attrs: Attrs): Tensor;
-  readonly kernel?: "linear" | "attention" | "sample" | "route" | "convolution" | "delta";
+  readonly kernel?: "linear" | "attention" | "sample" | "route" | "convolution" | "delta" | "exchange";
   /** For a tuned kernel: the same result from ops with bodies. */
   common?(graph: GraphBuilder, inputs: readonly Tensor[], attrs: Attrs): Tensor;
   /** The loss's gradient with respect to an f32 input, or nothing if it is 0. Without this, `expand` is differentiated. */

@@ -1,8 +1,11 @@
 #!/usr/bin/env node
 import { Command, InvalidArgumentError, Option } from "commander";
 import { BYTE_SIZE_RULE, parseByteSize } from "../../host/byte-size.js";
+import { launcher } from "../mpi/launcher.js";
 import { VERSION } from "../package.js";
 import { runReporting } from "./report.js";
+
+const RANKED_COMMANDS = ["generate", "chat", "run", "bench", "tune", "perplexity", "replay", "serve", "embed"];
 
 function number(text: string): number {
   if (text.trim() === "" || !Number.isFinite(Number(text))) throw new InvalidArgumentError("It must be a number.");
@@ -73,6 +76,9 @@ function buildProgram(): Command {
     .hook("preAction", (_, command) => {
       command.setOptionValue("locked", program.opts().locked);
       if (program.opts().debug) process.env.PLANRUN_DRIVER_LOG = "1";
+      // At once, so that a rank that is refused can tell the others.
+      const job = RANKED_COMMANDS.includes(command.name()) ? launcher() : undefined;
+      if (job && job.size > 1) job.connect();
     });
 
   withSampling(modelCommand(program, "generate", "stream a completion", "[plan]"))

@@ -2,11 +2,14 @@ import { CommanderError } from "commander";
 import { isRefusal, messageOf, PlanrunError } from "../../host/errors.js";
 import { PlanError } from "../../plan/diagnostic.js";
 import { errorCodeOf } from "../files.js";
+import { isSilentRank, joinedTransport } from "../mpi/launcher.js";
 import { diagnosticText, EXIT, Interrupted, paint, UsageError, watchOutput } from "./terminal.js";
 
 function report(error: unknown, debug: boolean): number {
   if (error instanceof CommanderError) return error.exitCode === 0 ? EXIT.done : EXIT.usage;
   if (error instanceof Interrupted) return EXIT.interrupted;
+  joinedTransport()?.fail(error);
+  if (isSilentRank()) return EXIT.failed;
   const code = error instanceof PlanrunError ? error.code : undefined;
   if (error instanceof PlanError)
     for (const found of error.diagnostics) console.error(diagnosticText(process.stderr, found));

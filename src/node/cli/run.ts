@@ -8,6 +8,7 @@ import { printable, quote } from "../../host/text.js";
 import { tensorFileBytes } from "../../models/tensor-file.js";
 import { saveFile } from "../files.js";
 import { nodeHost } from "../host.js";
+import { isSilentRank } from "../mpi/launcher.js";
 import { printJson } from "./terminal.js";
 import { type ModelFlags, withStatus } from "./with-session.js";
 
@@ -42,6 +43,7 @@ export function runCommand(plan: string, { model, locked, params, inputs, output
         shape,
         values: () => data,
       }));
+      if (isSilentRank()) return;
       await saveFile(outputs, tensorFileBytes(results));
       status.clear();
       const { device, fallbacks, stats } = session;

@@ -1,6 +1,7 @@
 import type { Progress } from "../../host/host.js";
 import { formatBytes } from "../../host/text.js";
 import { type Diagnostic, formatDiagnostic } from "../../plan/diagnostic.js";
+import { isSilentRank } from "../mpi/launcher.js";
 
 export const EXIT = { done: 0, refused: 1, usage: 2, failed: 3, interrupted: 130 } as const;
 
@@ -36,11 +37,13 @@ export class StatusLine {
   #announced: string | undefined;
 
   notice(message: string): void {
+    if (isSilentRank()) return;
     this.clear();
     console.error(paint(process.stderr, "dim", message));
   }
 
   progress({ stage, file, loaded, total }: Progress): void {
+    if (isSilentRank()) return;
     const label = stage === "download" ? `downloading ${file}` : "loading weights";
     if (!process.stderr.isTTY) {
       if (stage === "download" && this.#announced !== file) console.error(`${label} (${formatBytes(total)})`);

@@ -7,6 +7,7 @@ import { PlanrunError } from "../../host/errors.js";
 import { type DeviceProfile, deviceName, findDevice, type Geometries, type Profile } from "../../host/profile.js";
 import { internalsOf } from "../../plan/execution-plan.js";
 import { readProfileFile } from "../../plan/files.js";
+import { worldSize } from "../../plan/structure.js";
 import { contextTokensOf } from "../../planner/bounds.js";
 import { targetOf } from "../../planner/target.js";
 import { checkProgram } from "../../validate/model.js";
@@ -43,6 +44,8 @@ export async function tuneCommand(path: string, flags: TuneFlags): Promise<void>
     const options = { ...reporting, locked: flags.locked };
     const { plan } = await validateHere(nodeHost, path, options);
     const { data } = internalsOf(plan);
+    if (worldSize(data.topology) > 1)
+      throw new PlanrunError("input_invalid", "a device is tuned as one rank", { hint: "remove the plan's topology" });
     const model = await demandModel(nodeHost, plan, flags.model ?? true, options);
     demandSuitableModel(plan, model.graph);
     const context = contextTokensOf(data, model.graph);

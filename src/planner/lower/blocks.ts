@@ -15,7 +15,8 @@ function lowerBlock(step: StepGraph, block: Block, hidden: Tensor): Tensor {
   if (block.kind === "head")
     return lowerHead(step, block, graph.apply("gather", [hidden, graph.input("output_rows", ["outputs"], "i32")]));
   const x = step.norm(block.norm, hidden);
-  const residual = (change: Tensor): Tensor => graph.add(hidden, step.norm(block.postNorm, change));
+  const residual = (change: Tensor): Tensor =>
+    graph.add(hidden, step.norm(block.postNorm, step.sum(change, block.peers)));
   switch (block.kind) {
     case "attention":
       return residual(lowerAttention(step, block, x));
@@ -24,8 +25,31 @@ function lowerBlock(step: StepGraph, block: Block, hidden: Tensor): Tensor {
     case "mlp":
       return residual(lowerMlp(step, block, x));
     case "experts":
-      return residual(lowerExperts(step, block, x, step.options.cachesExperts));
+      return residual(lowerExperts(step, block, x));
   }
+}
+
+/** All the logits, on the one rank that gets them. `part` is what the last block gave. */
+function logitsOf({ graph, shard }: StepGraph, last: Block, part: Tensor, size: number): Tensor | undefined {
+  const { kind, peers } = last;
+  if (kind !== "head" || !peers) return kind === "head" ? part : undefined;
+  const [to, isFirst] = [[peers[0]], shard?.rank === peers[0]];
+  const attrs = isFirst
+    ? ({ from: peers, combine: "join", shape: ["outputs", size] } as const)
+    : { from: [], shape: [1] };
+  const whole = graph.apply("exchange", [part], { to, ...attrs });
+  return isFirst ? whole : undefined;
+}
+
+/** What the first block takes: the tokens, or the hidden state of the pipeline's stage before. */
+function entering({ graph, shard, tokens }: StepGraph, first: Block): Tensor {
+  if (first.kind === "embedding" || shard?.previous === undefined) return tokens;
+  graph.block = "pipeline";
+  return graph.apply("exchange", [tokens], {
+    to: [],
+    from: [shard.previous],
+    shape: ["rows", first.norm.weight.shape[0]],
+  });
 }
 
 function sample(step: StepGraph, logits: Tensor, name = "history"): void {
@@ -70,31 +94,42 @@ export function activationNames({ blocks }: HirModule): string[] {
  * - `outputs`: rows whose next token is wanted, perhaps none. Inputs `output_rows`, `draws` and `settings`.
  * The outputs are `next_tokens` and `logits`. A model that scores takes `targets`, and gives `log_probabilities`.
  */
-export function lowerBlocks({ blocks, scoring, predictor }: HirModule, options: LoweringOptions): GraphData {
-  const step = new StepGraph(options);
+export function lowerBlocks(model: HirModule, options: LoweringOptions): GraphData {
+  const { blocks, scoring, predictor, shard, vocabularySize } = model;
+  const step = new StepGraph(options, shard);
   const { graph } = step;
-  const wanted = new Set(scoring ? [] : options.inspect);
-  const logits = blocks.reduce((hidden, block, index) => {
-    if (block.kind === "head" && (wanted.has(FINAL_NORM) || predictor)) {
-      // The head itself norms only the rows whose logits are wanted.
-      graph.block = FINAL_NORM;
-      const normed = step.norm(block.norm, hidden);
-      if (wanted.has(FINAL_NORM)) graph.output(FINAL_NORM, normed);
-      if (predictor) graph.output(HIDDEN, normed);
-    }
-    const result = lowerBlock(step, block, hidden);
-    for (const name of namesAfter(blocks, index)) if (wanted.has(name)) graph.output(name, result);
-    return result;
-  }, step.tokens);
-  (scoring ? score : sample)(step, logits);
+  const reports = shard?.reports ?? true;
+  const wanted = new Set(scoring || !reports ? [] : options.inspect);
+  const last = blocks.reduce(
+    (hidden, block, index) => {
+      if (block.kind === "head" && reports && (wanted.has(FINAL_NORM) || predictor)) {
+        // The head itself norms only the rows whose logits are wanted.
+        graph.block = FINAL_NORM;
+        const normed = step.norm(block.norm, hidden);
+        if (wanted.has(FINAL_NORM)) graph.output(FINAL_NORM, normed);
+        if (predictor) graph.output(HIDDEN, normed);
+      }
+      const result = lowerBlock(step, block, hidden);
+      for (const name of namesAfter(blocks, index)) if (wanted.has(name)) graph.output(name, result);
+      return result;
+    },
+    entering(step, blocks[0]),
+  );
+  if (shard?.next !== undefined) {
+    graph.block = "pipeline";
+    graph.apply("exchange", [last], { to: [shard.next], from: [], shape: [1] });
+  }
+  const logits = logitsOf(step, blocks[blocks.length - 1], last, vocabularySize);
+  if (logits) (scoring ? score : sample)(step, logits);
   return graph.toJSON();
 }
 
 /** One step of a model's predictor, whose `tokens` are those that follow the positions of its hidden states. */
-export function lowerPredictor({ blocks }: HirModule, predictor: Predictor, options: LoweringOptions): GraphData {
-  const step = new StepGraph(options);
+export function lowerPredictor(model: HirModule, predictor: Predictor, options: LoweringOptions): GraphData {
+  const { blocks, shard, vocabularySize } = model;
+  const step = new StepGraph(options, shard);
   const { graph } = step;
-  const embedded = lowerBlock(step, blocks[0], step.tokens);
+  const embedded = lowerBlock(step, predictor.embedding ?? blocks[0], step.tokens);
   graph.block = "predictor.join";
   const rows = [
     step.norm(predictor.tokenNorm, embedded),
@@ -105,11 +140,9 @@ export function lowerPredictor({ blocks }: HirModule, predictor: Predictor, opti
     step.project(predictor.join, graph.concat(rows, 1)),
   );
   graph.block = "predictor.norm";
-  graph.output(HIDDEN, step.norm(predictor.norm, hidden));
-  sample(
-    step,
-    lowerBlock(step, { ...blocks[blocks.length - 1], norm: predictor.norm } as Block, hidden),
-    "predictor.history",
-  );
+  if (shard?.reports ?? true) graph.output(HIDDEN, step.norm(predictor.norm, hidden));
+  const head = { ...blocks[blocks.length - 1], norm: predictor.norm };
+  const logits = head.kind === "head" && logitsOf(step, head, lowerBlock(step, head, hidden), vocabularySize);
+  if (logits) sample(step, logits, "predictor.history");
   return graph.toJSON();
 }

@@ -1,22 +1,37 @@
 import type { ExpertsBlock, MlpBlock, Weight } from "../../graph/blocks.js";
 import type { Tensor } from "../../graph/builder.js";
+import { ROUTE_FIELDS } from "../../graph/ops/experts.js";
 import type { ModelGraph } from "./parts.js";
+import type { StepGraph } from "./step.js";
 
 export function lowerMlp(step: ModelGraph, { activation, gate, up, down }: MlpBlock, x: Tensor): Tensor {
   const activated = step.graph.apply(activation, [step.project(gate ?? up, x)]);
   return step.project(down, gate ? step.graph.mul(activated, step.project(up, x)) : activated);
 }
 
-export function lowerExperts(step: ModelGraph, block: ExpertsBlock, x: Tensor, areCached = false): Tensor {
+/** One rank scores for all, since devices that round differently could choose different experts. */
+function scoresOf(step: StepGraph, { router, peers }: ExpertsBlock, x: Tensor): Tensor {
+  if (!peers) return step.project({ weight: router }, x);
+  const attrs = { from: [peers[0]], shape: [x.shape[0], router.shape[0]] };
+  return step.shard?.rank === peers[0]
+    ? step.graph.apply("exchange", [step.project({ weight: router }, x)], { ...attrs, to: peers })
+    : step.graph.apply("exchange", [x], { ...attrs, to: [] });
+}
+
+export function lowerExperts(step: StepGraph, block: ExpertsBlock, x: Tensor): Tensor {
   const { graph } = step;
-  const { router, active, renormalize, activation, gate, up, down } = block;
-  const [experts, hidden] = router.shape;
-  const routes = graph.apply("route", [step.project({ weight: router }, x)], { active, renormalize });
-  const routing = { active, experts, first: 0, held: experts };
+  const { router, active, renormalize, activation, gate, up, down, firstExpert: first = 0 } = block;
+  const [[experts, hidden], [held]] = [router.shape, down.shape];
+  const routes = graph.apply("route", [scoresOf(step, block, x)], { active, renormalize });
+  const routing = { active, experts, first, held };
   const project = (weight: Weight, rows: Tensor): Tensor =>
-    areCached
+    step.options.cachesExperts
       ? graph.apply("banked_linear", [rows, step.cachedExpert(weight), routes], routing)
       : graph.apply("routed_linear", [rows, step.weight(weight), routes], routing);
   const results = project(down, graph.mul(graph.apply(activation, [project(gate, x)]), project(up, x)));
-  return graph.apply("mix_routes", [graph.reshape(results, ["rows", active, hidden]), routes]);
+  const own =
+    held < experts
+      ? step.masked(results, graph.slice(routes, 1, ROUTE_FIELDS.indexOf("choice"), 1), first, held)
+      : results;
+  return graph.apply("mix_routes", [graph.reshape(own, ["rows", active, hidden]), routes]);
 }

@@ -25,6 +25,17 @@ export class ModelGraph {
     return bias ? this.graph.add(product, this.weight(bias)) : product;
   }
 
+  /** Of the parts that these ranks have computed, if a block is in parts. */
+  sum(part: Tensor, peers: readonly number[] | undefined): Tensor {
+    return peers ? this.graph.apply("exchange", [part], { to: peers, from: peers }) : part;
+  }
+
+  /** `values`, with zeros wherever `index` is not among the `count` from `first`. */
+  masked(values: Tensor, index: Tensor, first: number, count: number): Tensor {
+    const { graph } = this;
+    return graph.where(graph.less(index, first), 0, graph.where(graph.less(index, first + count), values, 0));
+  }
+
   /** A stack of experts becomes one matrix. */
   weight(weight: Weight): Tensor {
     const { name, shape } = weight;

@@ -1,3 +1,4 @@
+import type { Shard } from "../../graph/blocks.js";
 import type { Tensor } from "../../graph/builder.js";
 import type { Format } from "../../graph/format.js";
 import { type Transformation, transformedFormat } from "../transformation.js";
@@ -23,13 +24,15 @@ export interface LoweringOptions {
 /** One step of a model under construction, over rows that each have a slot and a position. */
 export class StepGraph extends ModelGraph {
   readonly options: LoweringOptions;
+  readonly shard: Shard | undefined;
   readonly tokens = this.graph.input("tokens", ["rows"], "i32");
   readonly slots = this.graph.input("slots", ["rows"], "i32");
   readonly positions = this.graph.input("positions", ["rows"], "i32");
 
-  constructor(options: LoweringOptions) {
+  constructor(options: LoweringOptions, shard?: Shard) {
     super((weight) => transformedFormat(options.weightFormat, weight));
     this.options = options;
+    this.shard = shard;
   }
 
   /** A state with this shape for each sequence, or for each of its versions. */

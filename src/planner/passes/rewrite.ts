@@ -12,10 +12,10 @@ export function copyNode(graph: GraphBuilder, node: Node, inputs: readonly Tenso
     : graph.applyUntyped(node.op, inputs, node.attrs);
 }
 
-/** Outputs, updates of state and inputs are kept, and whatever those need. */
+/** Outputs, updates of state, exchanges and inputs are kept, and whatever those need. */
 function liveNodes({ nodes, outputs }: GraphData): boolean[] {
   const live = nodes.map((node) =>
-    node.op === "leaf" ? node.leaf.kind === "input" : opNamed(node.op).update !== undefined,
+    node.op === "leaf" ? node.leaf.kind === "input" : node.op === "exchange" || opNamed(node.op).update !== undefined,
   );
   for (const { node } of outputs) live[node] = true;
   for (let id = nodes.length - 1; id >= 0; id--) {

@@ -47,8 +47,15 @@ export function planPlaces(template: LirTemplate): { template: LirTemplate } & E
     releases[last] = releases.slice(first, last + 1).flat();
     releases.fill([], first, last);
     if (!placeBytes.includes(stride)) placeBytes.push(stride);
-    const { experts = 0, active = 0 } = routingOf(graph.nodes[kernels[0].node]) ?? {};
-    return { block, pool: placeBytes.indexOf(stride), slots: own, experts, active };
+    const { held = 0, first: firstExpert = 0, active = 0 } = routingOf(graph.nodes[kernels[0].node]) ?? {};
+    return {
+      block,
+      pool: placeBytes.indexOf(stride),
+      slots: own,
+      experts: held,
+      first: firstExpert,
+      active: Math.min(active, held),
+    };
   });
   return { template: { ...template, slots, homes, releases }, layers, placeBytes };
 }

@@ -40,7 +40,7 @@ export function planResidency(
 ): Program {
   const layers = new Map(blocks.map(({ name, layer }) => [name, layer]));
   const layerOf = (block: string | undefined): number | undefined => layers.get(block as string);
-  const found = settings && planPlaces(whole);
+  const found = settings && whole.slots.some(({ tier }) => tier === "expert_cache") ? planPlaces(whole) : undefined;
   const { template, streaming } = planLayers(found?.template ?? whole, residency, layerOf, target, path);
   const plain = specialize(template);
   if (!streaming && !found) return plain;

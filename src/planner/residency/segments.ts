@@ -82,7 +82,9 @@ export function cutForResidency(program: Program, layerOf: LayerOf, needsReadbac
   const banks = expertCache ? bankRegions(expertCache) : [];
   const variants = program.variants.map((variant): Variant => {
     // With experts, a prompt's chunks take every layer together, so that they share what is fetched for it.
-    const runs = runsOf(variant, program, layerOf, expertCache !== undefined && variant.phase === "prefill");
+    // Ranks do so too, since they must reach their exchanges in one order, whichever layers each of them streams.
+    const everyLayer = expertCache !== undefined || stepsOf(variant).some(({ exchange }) => exchange);
+    const runs = runsOf(variant, program, layerOf, everyLayer && variant.phase === "prefill");
     const segments = runs.map(({ stage, unit, experts, first, steps }, index): Segment => {
       const live = variant.lifetimes
         .filter((life) => life.first < first && life.last >= first)

@@ -62,14 +62,17 @@ function trainedNames({ nodes }: GraphData, wrt: readonly string[] | undefined):
   return new Set(wrt);
 }
 
+/** What a graph's outputs of one number need, in the ops that have gradient rules. */
+export function differentiable(source: GraphData): GraphData {
+  const scalars = source.outputs.filter(({ node }) => elementCount(source.nodes[node].shape) === 1);
+  const flat = inlineControlFlow({ ...source, outputs: scalars });
+  return rewrite(expandAll(flat, ({ op }) => (opNamed(op).gradient ? undefined : opNamed(op).expand)));
+}
+
 /** Reverse mode: each op's own rule, from the loss back. Without `wrt`, every f32 param that the loss depends on. */
 export function differentiate(source: GraphData, loss: string, wrt: readonly string[] | undefined): Differentiated {
   const trained = trainedNames(source, wrt);
-  const scalars = source.outputs.filter(({ node }) => elementCount(source.nodes[node].shape) === 1);
-  const flat = inlineControlFlow({ ...source, outputs: scalars });
-  const { nodes, outputs } = rewrite(
-    expandAll(flat, ({ op }) => (opNamed(op).gradient ? undefined : opNamed(op).expand)),
-  );
+  const { nodes, outputs } = differentiable(source);
   const graph = new GraphBuilder();
   const values: Tensor[] = [];
   const varies: boolean[] = [];

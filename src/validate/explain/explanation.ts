@@ -1,7 +1,8 @@
 import { weightsOf } from "../../graph/blocks.js";
-import type { DimValues } from "../../graph/dim.js";
+import { type DimValues, elementCount } from "../../graph/dim.js";
 import { formatName, isPacked, storedBytes } from "../../graph/format.js";
 import { invariant } from "../../host/errors.js";
+import { sum } from "../../host/numbers.js";
 import type { DeviceSpec } from "../../host/profile.js";
 import { usableBytes } from "../../host/profile.js";
 import type { Kernel } from "../../kernels/kernel.js";
@@ -18,6 +19,7 @@ import { transformedFormat } from "../../planner/transformation.js";
 import { reasonOf } from "../chain.js";
 import { workloadOf } from "../stages.js";
 import { demandVariants, reportOf, type ValidatedPlan } from "../validated.js";
+import { type RankReport, rankReport } from "./ranks.js";
 import { type TierReport, tiersOf } from "./tiers.js";
 
 /** What `planrun explain --json` prints. */
@@ -50,6 +52,8 @@ export interface Explanation {
     /** The lesser of the plan's limit and the device's memory, if either is known. */
     readonly device_limit_bytes: number | null;
   };
+  /** With several, all else here is of the fullest. */
+  readonly ranks: readonly RankReport[];
   readonly tiers: TierReport;
   /** An external drafter's `device_bytes` are part of `memory` if it is on the same device. */
   readonly drafting?: {
@@ -95,7 +99,7 @@ function groupBy<T>(items: readonly T[], keyOf: (item: T) => string): [string, T
 /** Reads a validated plan's Program. It opens no device and reads no weight. */
 export async function explain(validated: ValidatedPlan): Promise<Explanation> {
   const { model, choice } = reportOf(validated);
-  const { spec, path, profile, program } = choice?.chosen ?? {};
+  const { spec, path, profile, program, ranks = [] } = choice?.chosen ?? {};
   invariant(model && choice && spec && profile && program, "explain needs the model stage");
   const { plan } = validated;
   const { data } = internalsOf(plan);
@@ -131,7 +135,12 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
     model: {
       source: model.files.label,
       layers: new Set(hir?.blocks.flatMap(({ layer }) => layer ?? [])).size,
-      parameters: pieces.reduce((sum, { rows, columns }) => sum + rows * columns, 0),
+      parameters:
+        hir && ranks.length > 1
+          ? sum([
+              ...new Map(hir.blocks.flatMap(weightsOf).map(({ name, shape }) => [name, elementCount(shape)])).values(),
+            ])
+          : sum(pieces.map(({ rows, columns }) => rows * columns)),
       context_tokens: hir ? contextTokensOf(data, hir) : 0,
       ...(hir ? {} : { dims: program.variants[0].dims }),
     },
@@ -151,6 +160,7 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
       disk_bytes: model.weightFiles.reduce((sum, { size }) => sum + size, 0),
       device_limit_bytes: Number.isFinite(limit) ? limit : null,
     },
+    ranks: ranks.map((own) => rankReport(own, data.topology)),
     tiers: tiersOf(program),
     ...(data.drafting.mode !== "disabled" && {
       drafting: {

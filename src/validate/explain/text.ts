@@ -1,6 +1,7 @@
 import { deviceName } from "../../host/profile.js";
 import { formatBytes, printable } from "../../host/text.js";
 import { type Explanation, foldSchedule, MEMORY_KINDS, variantLabel } from "./explanation.js";
+import { rankRows } from "./ranks.js";
 import { tierRows } from "./tiers.js";
 
 /** The facts that head both the text and the page. */
@@ -12,6 +13,7 @@ export function summaryRows({
   download_bytes,
   dispatches_per_token,
   digest,
+  ranks,
   tiers,
   drafting,
 }: Explanation): [string, string][] {
@@ -36,6 +38,7 @@ export function summaryRows({
         ]
       : ["context", `${model.context_tokens} tokens`],
     ["dispatches", `${dispatches_per_token} a ${model.dims ? "run" : "token"}`],
+    ...rankRows(ranks),
     ...tierRows(tiers),
     ...(drafting
       ? [["drafting", `${drafting.mode}, up to ${drafting.max_draft_tokens} tokens${drafter}`] as [string, string]]
@@ -53,7 +56,7 @@ export function explanationText(explanation: Explanation): string {
   const sections = [
     summaryRows(explanation).map(([label, value]) => label.padEnd(13) + value),
     [
-      "memory",
+      explanation.ranks.length > 1 ? "memory, on the fullest rank" : "memory",
       size(
         "device",
         memory.device_bytes,

@@ -10,7 +10,7 @@ import type { Region } from "../../../planner/program.js";
 import { type Backend, type BufferRange, copyInHost, type Read, type SubmitOptions } from "../backend.js";
 import { Banks, type CpuBuffer } from "./banks.js";
 import type { Task } from "./board.js";
-import { ThreadPool } from "./pool.js";
+import { type PoolOptions, ThreadPool } from "./pool.js";
 
 interface Code {
   readonly module: WebAssembly.Module;
@@ -42,6 +42,7 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
   readonly #host: Host;
   readonly #threads: number;
   readonly #relaxedSimd: boolean;
+  readonly #isShared: boolean;
   #pool: ThreadPool | undefined;
   #banks: Banks | undefined;
   /** Weights are all touched, so huge pages waste nothing on them. */
@@ -49,15 +50,17 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
   readonly #code = new Map<string, Code>();
   readonly #installed = new Map<string, BoundKernel["installed"]>();
 
-  constructor(host: Host, profile: DeviceProfile, onNotice?: (message: string) => void) {
+  constructor(host: Host, profile: DeviceProfile, options: PoolOptions) {
+    const { onNotice, company } = options;
     this.#host = host;
     const threads = profile.threads ?? 1;
     this.#threads = host.cpu.sharedMemory ? threads : 1;
     if (!host.cpu.sharedMemory) onNotice?.("shared memory is not available here, so the cpu device runs on one thread");
     this.#relaxedSimd = profile.features.includes("relaxed-simd");
-    const shared = this.#threads > 1;
+    const shared = this.#threads > 1 || company === "aside";
+    this.#isShared = shared;
     const accessors = new WebAssembly.Module(assemble(accessorSource(shared)) as BufferSource);
-    const pool = new ThreadPool(host, this.#threads, onNotice);
+    const pool = new ThreadPool(host, this.#threads, options);
     this.#pool = pool;
     this.#banks = new Banks(shared, profile.limits.maxMemorySize ?? WASM_MEMORY_BYTES, (memory) =>
       pool.install({ kind: "bank", memory, accessors }),
@@ -184,7 +187,7 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
       try {
         const { source, phases } = generateWasm(kernel, {
           relaxedSimd: this.#relaxedSimd,
-          sharedMemory: this.#threads > 1,
+          sharedMemory: this.#isShared,
           banks,
         });
         return { module: new WebAssembly.Module(assemble(source) as BufferSource), phases };
@@ -199,6 +202,6 @@ class CpuBackend implements Backend<CpuBuffer, Kernel, BoundKernel> {
   }
 }
 
-export function openCpu(host: Host, profile: DeviceProfile, onNotice?: (message: string) => void): Backend {
-  return new CpuBackend(host, profile, onNotice);
+export function openCpu(host: Host, profile: DeviceProfile, options: PoolOptions = {}): Backend {
+  return new CpuBackend(host, profile, options);
 }

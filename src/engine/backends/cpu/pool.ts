@@ -19,24 +19,32 @@ import type { WorkerMessage } from "./worker.js";
 /** The longest that the calling thread works before it lets the event loop turn, in milliseconds. Reads of weights go on at each turn. */
 const TURN = 1;
 
-/** Runs kernels on the calling thread and `threads - 1` workers. With one thread it uses no shared memory. */
+export interface PoolOptions {
+  readonly onNotice?: (message: string) => void;
+  readonly company?: "leads" | "aside";
+}
+
+/** Runs kernels on the calling thread and `threads - 1` workers, or aside, on workers alone. With no worker it uses no shared memory. */
 export class ThreadPool {
   readonly #host: Host;
   readonly #instances = new Instances();
   readonly #shared: { board: Int32Array; claimant: Claimant } | undefined;
   readonly #workers: WorkerHandle[] = [];
+  #company: PoolOptions["company"];
   #turnEnd = 0;
   #failure: PlanrunError | undefined;
   #disposed = false;
 
-  constructor(host: Host, threads: number, onNotice?: (message: string) => void) {
+  constructor(host: Host, threads: number, { onNotice, company }: PoolOptions = {}) {
     this.#host = host;
-    if (threads === 1) return;
+    this.#company = company;
+    if (threads === 1 && company !== "aside") return;
     const board = createBoard();
     this.#shared = { board, claimant: new Claimant(board, this.#instances.functions, 0) };
-    for (let thread = 1; thread < threads; thread++) {
+    for (let thread = company === "aside" ? 0 : 1; thread < threads; thread++) {
       const worker = host.cpu.startWorker((reason) => {
         if (this.#disposed) return;
+        this.#company = undefined;
         if (Atomics.load(board, busyFlag(thread)))
           this.#failure = new PlanrunError("device_lost", `a thread of the cpu device ended in mid-kernel: ${reason}`);
         else onNotice?.(`a thread of the cpu device ended (${reason}), and the others go on without it`);
@@ -61,13 +69,15 @@ export class ThreadPool {
 
   async run(tasks: readonly Task[]): Promise<void> {
     if (this.#failure) throw this.#failure;
-    if (performance.now() > this.#turnEnd) await this.#yieldTurn();
+    // The pools aside post their work before the one that leads takes the thread.
+    if (this.#company ? this.#company === "leads" : performance.now() > this.#turnEnd) await this.#yieldTurn();
     if (!this.#shared) return this.#runAlone(tasks);
     const { board, claimant } = this.#shared;
     for (let start = 0; start < tasks.length; start += MAX_PHASES) {
       post(board, tasks.slice(start, start + MAX_PHASES));
       for (let idle = 1; !isFinished(board); idle++) {
-        if ((claimant.runOne(board[MESSAGES]) || idle % 64 === 0) && performance.now() > this.#turnEnd)
+        const isAside = this.#company === "aside";
+        if (isAside || ((claimant.runOne(board[MESSAGES]) || idle % 64 === 0) && performance.now() > this.#turnEnd))
           await this.#yieldTurn();
       }
       if (Atomics.load(board, FAILED)) this.#fail(claimant.error ?? "a trap on another thread");

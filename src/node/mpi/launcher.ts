@@ -1,0 +1,55 @@
+import { availableParallelism, cpus } from "node:os";
+import type { Launch, Launcher } from "../../host/transport.js";
+import { MpiTransport } from "./transport.js";
+
+/** What each kind of launcher tells a process: its rank, the job's size, and how many ranks are on its machine. */
+const VARIABLES = {
+  openmpi: ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
+  mpich: ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"],
+} as const;
+
+export type Flavour = keyof typeof VARIABLES;
+
+/** A rank that is done leaves its program this long to end by itself, in milliseconds. */
+const RETIREMENT = 2000;
+
+function launchOf(): (Launch & { flavour: Flavour }) | undefined {
+  if (process.env.PLANRUN_TRANSPORT === "local") return undefined;
+  for (const [flavour, names] of Object.entries(VARIABLES)) {
+    const [rank, size, local] = names.map((name) => Number.parseInt(process.env[name] ?? "", 10));
+    if (!(rank >= 0 && rank < size)) continue;
+    // A launcher that binds ranks to cores has shared those out already.
+    const sharers = Math.ceil(
+      ((local || 1) * availableParallelism()) / Math.max(cpus().length, availableParallelism()),
+    );
+    return { flavour: flavour as Flavour, rank, size, sharers };
+  }
+  return undefined;
+}
+
+let transport: MpiTransport | undefined;
+
+/** The job's transport, once this process has joined it. */
+export const joinedTransport = (): MpiTransport | undefined => transport;
+
+/** Only rank 0 prints, and it reports the others' faults. */
+export const isSilentRank = (): boolean => (transport?.rank ?? 0) > 0;
+
+export function launcher(): Launcher | undefined {
+  const launch = launchOf();
+  return (
+    launch && {
+      ...launch,
+      connect() {
+        transport ??= new MpiTransport(launch.flavour, launch);
+        return transport;
+      },
+      retire() {
+        // Or Node would take an await that never settles for a fault.
+        process.exitCode ??= 0;
+        setTimeout(() => process.exit(), RETIREMENT).unref();
+        return new Promise(() => {});
+      },
+    }
+  );
+}

@@ -1,0 +1,75 @@
+import type { Axis, Weight } from "../../graph/blocks.js";
+import { type Span, spanned } from "../../graph/param.js";
+import { deal } from "./ranks.js";
+
+/** For each axis that is split: the spans that a rank holds, of `of` equal parts of it. */
+export type Cuts = Partial<Record<Axis, { readonly of: number; readonly spans: readonly Span[] }>>;
+
+export function scaled(spans: readonly Span[], factor: number, offset = 0): Span[] {
+  return spans.map(([start, end]) => [offset + start * factor, offset + end * factor]);
+}
+
+function merged(spans: readonly Span[]): Span[] {
+  const result: Span[] = [];
+  for (const [start, end] of spans)
+    result.push([result.at(-1)?.[1] === start ? (result.pop() as Span)[0] : start, end]);
+  return result;
+}
+
+/** Its name says which part it is, so that tied weights stay tied, and a cache never takes one part for another. */
+function cutWeight(weight: Weight, cuts: Cuts): Weight {
+  const spans = weight.axes.map((axis, index): Span[] => {
+    const [cut, size] = [cuts[axis], weight.shape[index]];
+    return cut ? merged(scaled(cut.spans, size / cut.of)) : [[0, size]];
+  });
+  const shape = spans.map(spanned);
+  if (String(shape) === String(weight.shape)) return weight;
+  const part = spans.map((own) => own.map((span) => span.join(":")).join("+")).join(",");
+  return { ...weight, name: `${weight.name}{${part}}`, shape, cut: { of: weight.name, shape: weight.shape, spans } };
+}
+
+/** The same part of a model, with every weight in it cut along its axes. */
+export function cutWeights<Part>(part: Part, cuts: Cuts): Part {
+  if (typeof part !== "object" || !part || Array.isArray(part)) return part;
+  if ("axes" in part) return cutWeight(part as unknown as Weight, cuts) as Part;
+  return Object.fromEntries(Object.entries(part).map(([key, inner]) => [key, cutWeights(inner, cuts)])) as Part;
+}
+
+/** Heads that come in groups, each of which shares its keys. */
+export interface Heads {
+  readonly groups: number;
+  readonly perGroup: number;
+  /** Head h is in the group h % groups. Otherwise a group's heads are neighbours. */
+  readonly tiled: boolean;
+  /** The values of a head, and of a quantization block of the matrix that reads them. */
+  readonly size: number;
+  readonly block: number;
+}
+
+export interface HeadShare {
+  readonly groups: Span;
+  readonly heads: readonly Span[];
+}
+
+function shareOf({ groups: count, perGroup, tiled }: Heads, groups: Span, members: Span): HeadShare {
+  const [[first, end], inner, stride] = tiled ? [members, groups, count] : [groups, members, perGroup];
+  const runs = Array.from({ length: end - first }, (_, index) => scaled([inner], 1, (first + index) * stride));
+  return { groups, heads: merged(runs.flat()) };
+}
+
+/** Whole groups if there are enough. Otherwise each group's keys are held by several ranks, which share out its heads. */
+export function shareHeads(heads: Heads, ranks: number): HeadShare[] | undefined {
+  const { groups, perGroup, size, block } = heads;
+  const units = (count: number): number[] => Array.from({ length: count }, (_, index) => index + 1);
+  const inGroups = (unit: number): HeadShare[] =>
+    deal(groups, ranks, unit).map((own) => shareOf(heads, own, [0, perGroup]));
+  const inHeads = (unit: number): HeadShare[] =>
+    deal(ranks, groups).flatMap(([first, end], group) =>
+      deal(perGroup, end - first, unit).map((own) => shareOf(heads, [group, group + 1], own)),
+    );
+  const isSound = (share: HeadShare): boolean =>
+    spanned(share.heads) > 0 && share.heads.flat().every((edge) => (edge * size) % block === 0);
+  return (groups >= ranks ? units(groups).map(inGroups) : units(perGroup).map(inHeads)).find((shares) =>
+    shares.every(isSound),
+  );
+}
