@@ -1,7 +1,8 @@
-// Compiles src/ to dist/, from scratch so that no stale file is shipped, and bundles the command line and the library into dist/bin.
+// Compiles src/ to dist/, from scratch so that no stale file is shipped, and bundles the command line and the library into dist/bin,
+// and the browser's library, workers and playground into dist/web.
 import { spawnSync } from "node:child_process";
 import { createHash } from "node:crypto";
-import { chmodSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { chmodSync, copyFileSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { build } from "esbuild";
@@ -21,6 +22,9 @@ const modules = readdirSync(join(root, "dist"), { recursive: true }).filter((nam
 const digest = modules.sort().reduce((hash, name) => hash.update(read("dist", name)), createHash("sha256"));
 writeFileSync(join(root, "dist/build-id"), digest.digest("hex"));
 
+const { version, dependencies, optionalDependencies } = JSON.parse(read("package.json"));
+const licences = (names) => names.map((name) => `${name}\n\n${read("node_modules", name, "LICENSE")}`).join("\n\n");
+
 // Finding and linking these packages' hundred-odd modules would take most of the time of `planrun validate`.
 const BUNDLED = ["commander", "yaml", "zod", "@noble/hashes"];
 await build({
@@ -31,14 +35,32 @@ await build({
   splitting: true,
   format: "esm",
   platform: "node",
-  external: Object.keys(JSON.parse(read("package.json")).dependencies).filter((name) => !BUNDLED.includes(name)),
+  external: Object.keys({ ...dependencies, ...optionalDependencies }).filter((name) => !BUNDLED.includes(name)),
   // Two of them are CommonJS, and require Node's own modules.
   banner: {
     js: 'import { createRequire as requireFrom } from "node:module"; const require = requireFrom(import.meta.url);',
   },
 });
-writeFileSync(
-  join(root, "dist/bin/LICENSES"),
-  BUNDLED.map((name) => `${name}\n\n${read("node_modules", name, "LICENSE")}`).join("\n\n"),
-);
+writeFileSync(join(root, "dist/bin/LICENSES"), licences(BUNDLED));
 chmodSync(join(root, "dist/bin/planrun.js"), 0o755);
+
+// Each is one file with no imports, which any bundler can take as a worker, and a page can load with none.
+await build({
+  absWorkingDir: root,
+  entryPoints: {
+    planrun: "src/browser/index.ts",
+    worker: "src/browser/worker.ts",
+    "cpu-worker": "src/browser/cpu-worker.ts",
+    playground: "web/playground.ts",
+  },
+  outdir: "dist/web",
+  bundle: true,
+  minify: true,
+  format: "esm",
+  define: { PLANRUN_VERSION: JSON.stringify(version), PLANRUN_BUILD: JSON.stringify(read("dist/build-id")) },
+});
+for (const name of ["index.html", "style.css"]) copyFileSync(join(root, "web", name), join(root, "dist/web", name));
+writeFileSync(
+  join(root, "dist/web/LICENSES"),
+  licences(["yaml", "zod", "@noble/hashes", "@huggingface/jinja", "@huggingface/tokenizers", "watr"]),
+);

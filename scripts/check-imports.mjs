@@ -6,8 +6,8 @@ import { isBuiltin } from "node:module";
 import { dirname, join, sep } from "node:path";
 import { fileURLToPath } from "node:url";
 
-const LAYERS = ["host", "plan", "graph", "models", "kernels", "planner", "validate", "engine", "node"];
-const NODE_PACKAGES = ["webgpu", "koffi", "commander"];
+const LAYERS = ["host", "plan", "graph", "models", "kernels", "planner", "validate", "engine", "browser", "node"];
+const NODE_PACKAGES = ["webgpu", "koffi", "commander", "prom-client"];
 
 const root = process.argv[2] ?? fileURLToPath(new URL("../src", import.meta.url));
 const layerOf = (file) => LAYERS.indexOf(file.split(sep)[0]);

@@ -89,12 +89,13 @@ describe.each(["README.md", ...readdirSync("docs").map((name) => `docs/${name}`)
 
   it("has examples that run, and links that lead somewhere", async () => {
     const cwd = project();
+    // That one is run in Chromium, by the long tests.
     for (const [, language, example] of text.matchAll(/^```(.+)\n([\s\S]*?)^```$/gm))
-      await RUNNERS[language](example, cwd);
+      if (language !== "js browser") await RUNNERS[language](example, cwd);
     const scripts = Object.keys(JSON.parse(readFileSync("package.json")).scripts);
     for (const [, script] of text.matchAll(/npm run ([\w:]+)/g)) expect(scripts).toContain(script);
-    expect([...text.matchAll(/\]\(([^)#]+)/g)].filter(([, link]) => !existsSync(join(dirname(page), link)))).toEqual(
-      [],
-    );
+    expect(
+      [...text.matchAll(/\]\((?!https:)([^)#]+)/g)].filter(([, link]) => !existsSync(join(dirname(page), link))),
+    ).toEqual([]);
   });
 });

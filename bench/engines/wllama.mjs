@@ -1,16 +1,12 @@
 // llama.cpp as WebAssembly, in the Chromium that CHROMIUM names, or else the one on the PATH. The rates are wllama's own.
-import { createReadStream, existsSync } from "node:fs";
+import { createReadStream } from "node:fs";
 import { createServer } from "node:http";
 import { availableParallelism } from "node:os";
-import { delimiter, join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { chromium } from "playwright-core";
+import { chromiumPath } from "../../tests/support/chromium.mjs";
 import { FIRST_CHARACTER } from "../models.mjs";
 import { CONTEXT_TOKENS, modelPath, NEW_TOKENS, PROMPT_TOKENS, promptOf } from "./workload.mjs";
-
-const onPath = process.env.PATH.split(delimiter).map((folder) => join(folder, "chromium"));
-const executablePath = process.env.CHROMIUM ?? onPath.find(existsSync);
-if (!executablePath) throw new Error("wllama needs Chromium: put it on the PATH, or set CHROMIUM");
 
 const packaged = (path) => fileURLToPath(new URL(`../node_modules/@wllama/wllama/esm/${path}`, import.meta.url));
 const FILES = new Map([
@@ -46,7 +42,7 @@ async function inPage({ prompt, newTokens, contextTokens, threads }) {
   return { text: choices[0].text, prefill: timings.prompt_per_second, decode: timings.predicted_per_second };
 }
 
-const browser = await chromium.launch({ executablePath, args: ["--disable-gpu", "--disable-quic"] });
+const browser = await chromium.launch({ executablePath: chromiumPath(), args: ["--disable-gpu", "--disable-quic"] });
 const page = await browser.newPage();
 await page.goto(`http://127.0.0.1:${server.address().port}/`);
 const sizes = { newTokens: NEW_TOKENS, contextTokens: CONTEXT_TOKENS, threads: availableParallelism() };

@@ -8,8 +8,9 @@ export class Queue {
     this.#width = width;
   }
 
-  add<T>(job: () => T | Promise<T>): Promise<T> {
-    return this.#run(job, 1);
+  /** A job whose signal aborts while it waits leaves the queue. */
+  add<T>(job: () => T | Promise<T>, signal?: AbortSignal): Promise<T> {
+    return this.#run(job, 1, signal);
   }
 
   /** With no other job beside it. */
@@ -17,9 +18,22 @@ export class Queue {
     return this.#run(job, this.#width);
   }
 
-  async #run<T>(job: () => T | Promise<T>, share: number): Promise<T> {
-    await new Promise<void>((start) => {
-      this.#waiting.push({ share, start });
+  async #run<T>(job: () => T | Promise<T>, share: number, signal?: AbortSignal): Promise<T> {
+    signal?.throwIfAborted();
+    await new Promise<void>((resolve, reject) => {
+      const leave = (): void => {
+        this.#waiting.splice(this.#waiting.indexOf(entry), 1);
+        reject(signal?.reason);
+      };
+      const entry = {
+        share,
+        start(): void {
+          signal?.removeEventListener("abort", leave);
+          resolve();
+        },
+      };
+      signal?.addEventListener("abort", leave);
+      this.#waiting.push(entry);
       this.#startNext();
     });
     try {

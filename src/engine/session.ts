@@ -46,11 +46,13 @@ export class ModelSession implements Session {
   readonly prompter: Prompter;
   readonly #placement: Placement<Seat>;
   readonly #recorder: Recorder | undefined;
+  readonly #host: Host;
   readonly #queue: Queue;
   #disposal: Promise<void> | undefined;
 
-  constructor(prompter: Prompter, placement: Placement<Seat>, recorder: Recorder | undefined) {
+  constructor(host: Host, prompter: Prompter, placement: Placement<Seat>, recorder: Recorder | undefined) {
     this.#queue = new Queue(placement.seat.slots.size);
+    this.#host = host;
     this.#recorder = recorder;
     this.prompter = prompter;
     this.#placement = placement;
@@ -68,16 +70,21 @@ export class ModelSession implements Session {
     return this.prompter.contextTokens;
   }
 
+  /** How many calls run at once. */
+  get width(): number {
+    return this.#placement.seat.slots.size;
+  }
+
   get counters(): Readonly<DeviceCounters> {
     return { ...this.#placement.seat.device.counters };
   }
 
   generate(prompt: Prompt, options: GenerateOptions = {}): Reply {
-    return this.#start({ prompt }, options);
+    return this.start({ prompt }, options);
   }
 
   chat(messages: readonly ChatMessage[], options: GenerateOptions = {}): Reply {
-    return this.#start({ messages }, options);
+    return this.start({ messages }, options);
   }
 
   countTokens(input: string | readonly ChatMessage[]): number {
@@ -105,7 +112,7 @@ export class ModelSession implements Session {
     return this.#disposal;
   }
 
-  #start(request: Request, options: GenerateOptions): Reply {
+  start(request: Request, options: GenerateOptions): Reply {
     const checkpoint = (): void => {
       options.signal?.throwIfAborted();
       if (this.#disposal) throw new PlanrunError("disposed", "the model has been disposed");
@@ -115,7 +122,10 @@ export class ModelSession implements Session {
       const job = { ...this.prompter.prepare(request, options), checkpoint };
       // The caller may change its messages while the reply runs.
       const asked = "messages" in request ? { messages: request.messages.map((message) => ({ ...message })) } : request;
-      const [result, trace] = await this.#queue.add(() => generate(this.#placement, job, sink));
+      const constraint = options.jsonSchema && (await this.prompter.constraintFor(this.#host, job));
+      const [result, trace] = await this.#queue
+        .add(() => generate(this.#placement, { ...job, constraint }, sink), options.signal)
+        .finally(() => constraint?.close());
       return this.#recorder ? { ...result, record: this.#recorder(asked, job, result, trace) } : result;
     }, options.signal);
   }
@@ -148,6 +158,7 @@ export async function openModelSession(
   const placement = await placeModel(host, plan, model, options);
   try {
     return new ModelSession(
+      host,
       prompter,
       placement,
       options.unrecorded ? undefined : await createRecorder(host, plan, model),

@@ -1,3 +1,4 @@
+import type { Grammar } from "./grammar.js";
 import type { DeviceProfile } from "./profile.js";
 import type { Launcher } from "./transport.js";
 
@@ -90,6 +91,8 @@ export interface Disk {
   /** The way from a folder to a path. It begins with a dot, so that it cannot be taken for a hub id. */
   relative(folder: string, path: string): string;
   exists(path: string): boolean;
+  /** For a disk that is a web server: calls `read` again until every file that it asks for has been fetched. */
+  fetching?<T>(read: () => T): Promise<T>;
   /** Reads a whole file, and refuses one above `maxBytes` without reading it all. */
   read(path: string, maxBytes: number): Uint8Array;
 }
@@ -153,6 +156,8 @@ export interface Host {
   saveFile(path: string, content: string | Iterable<Uint8Array> | AsyncIterable<Uint8Array>): Promise<void>;
   /** A file that the user named, or nothing if there is none. */
   openFile(path: string): Promise<ByteSource | undefined>;
+  /** For a vocabulary of each token's bytes, which should be the same object each time. */
+  openGrammar?(vocabulary: readonly Uint8Array[], schema: object): Promise<Grammar>;
   /** What started this process as a rank of a job, if anything did. */
   launcher?(): Launcher | undefined;
   gpus(): Promise<GpuInventory>;

@@ -2,12 +2,15 @@ import { messageOf, PlanrunError } from "../host/errors.js";
 import type { ModelFiles } from "../host/host.js";
 import { decodeText, isRecord } from "../host/text.js";
 import { type Json, readJson } from "./json.js";
+import { byteLevelBytes, pieceBytes } from "./token-bytes.js";
 
 export interface Tokenizer {
   /** With `framed`, adds what the tokenizer puts around a text, such as BOS. A chat template does that itself. */
   encode(text: string, framed: boolean): number[];
   /** Leaves out special tokens, and the ids of a vocabulary that is padded beyond the tokenizer. */
   decode(tokens: readonly number[]): string;
+  /** What a token adds to a text, which need not be whole characters. A special one adds nothing. */
+  bytesOf(id: number): Uint8Array;
   isSpecial(id: number): boolean;
   /** Each token as its vocabulary spells it, by id. An id that is only padding has none. */
   spellings(): (string | undefined)[];
@@ -80,9 +83,9 @@ export async function readTokenizer(files: ModelFiles): Promise<Tokenizer | unde
   } catch (error) {
     throw new PlanrunError("model_unsupported", `tokenizer.json cannot be used: ${messageOf(error)}`);
   }
-  const special = new Set(
-    [...backing.get_added_tokens_decoder()].filter(([, token]) => token.special).map(([id]) => id),
-  );
+  const added = backing.get_added_tokens_decoder();
+  const isByteLevel = JSON.stringify(definition.decoder ?? null).includes('"ByteLevel"');
+  const special = new Set([...added].filter(([, token]) => token.special).map(([id]) => id));
   const bos = backing.token_to_id(namedTokens.bos_token);
 
   return {
@@ -91,13 +94,17 @@ export async function readTokenizer(files: ModelFiles): Promise<Tokenizer | unde
       if (!ids.every((id) => typeof id === "number"))
         throw new PlanrunError("input_invalid", "the text has a character that the tokenizer has no token for");
       // A text that starts with BOS does not get a second one.
-      const added =
+      const isDoubled =
         framed && ids[0] === bos && ids[1] === bos && backing.encode("", { add_special_tokens: true }).ids[0] === bos;
-      return added ? ids.slice(1) : ids;
+      return isDoubled ? ids.slice(1) : ids;
     },
     decode(tokens) {
       const visible = tokens.filter((id) => !special.has(id) && backing.id_to_token(id) !== undefined);
       return visible.length === 0 ? "" : backing.decode(visible, { clean_up_tokenization_spaces: false });
+    },
+    bytesOf(id) {
+      const spelling = special.has(id) ? "" : (backing.id_to_token(id) ?? "");
+      return Uint8Array.from(isByteLevel && !added.has(id) ? byteLevelBytes(spelling) : pieceBytes(spelling));
     },
     endTokens: [backing.token_to_id(namedTokens.eos_token)].filter((token) => token !== undefined),
     isSpecial: (id) => special.has(id),

@@ -1,7 +1,6 @@
 import { chmod, mkdir, realpath, rename, rm, stat, writeFile } from "node:fs/promises";
-import { dirname, isAbsolute } from "node:path";
+import { dirname } from "node:path";
 import { messageOf, PlanrunError } from "../host/errors.js";
-import { quote } from "../host/text.js";
 
 const REASONS: Record<string, string> = {
   ENOENT: "there is no such file",
@@ -31,14 +30,6 @@ export async function statIfPresent(path: string): Promise<import("node:fs").Sta
     if (["ENOENT", "ENOTDIR", "ENAMETOOLONG"].includes(errorCodeOf(cause) ?? "")) return undefined;
     throw unreadable(path, cause);
   }
-}
-
-/** A name from a model's own files, which must stay within the model's folder. */
-export function containedName(name: string): string {
-  if (isAbsolute(name) || /[\\\0]/.test(name) || name.split("/").some((part) => part === ".." || part === "")) {
-    throw new PlanrunError("model_corrupt", `the file name ${quote(name)} leads outside the model's folder`);
-  }
-  return name;
 }
 
 export function temporaryBeside(path: string): string {

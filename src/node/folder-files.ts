@@ -1,12 +1,10 @@
 import { readdir } from "node:fs/promises";
 import { join } from "node:path";
 import type { ModelFiles } from "../host/host.js";
+import { containedName, MAX_SMALL_FILE_BYTES } from "../host/model-names.js";
 import { nodeDisk } from "./disk.js";
 import { openFileSource } from "./file-source.js";
-import { containedName, statIfPresent } from "./files.js";
-
-/** For configs and tokenizers. The largest real ones are a quarter of this. */
-export const MAX_SMALL_FILE_BYTES = 128 * 2 ** 20;
+import { statIfPresent } from "./files.js";
 
 export function folderFiles(folder: string, chosenFile?: string): ModelFiles {
   const pathOf = (name: string): string => join(folder, containedName(name));

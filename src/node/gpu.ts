@@ -1,7 +1,7 @@
 import { setImmediate as nextTurn } from "node:timers/promises";
+import { adapterProfile, isSoftwareAdapter } from "../host/adapter.js";
 import { messageOf } from "../host/errors.js";
 import type { GpuAdapterEntry, GpuInventory } from "../host/host.js";
-import { type DeviceProfile, PACKED_DOTS } from "../host/profile.js";
 import { nodeCpu } from "./cpu.js";
 import { packagePath } from "./package.js";
 import { prepareVulkan } from "./vulkan.js";
@@ -15,28 +15,6 @@ const ADVICE =
   process.platform === "linux"
     ? `For a GPU, install its Vulkan driver. With no GPU, use cpu/cpu:0; or for a software adapter, run \`bash ${INSTALL_SCRIPT}\``
     : "Install or update the GPU's driver";
-
-function profileOf(
-  { info, features, limits }: GPUAdapter,
-  device: string,
-  language: WGSLLanguageFeatures,
-): DeviceProfile {
-  const numbers: Record<string, number> = {};
-  // The limits are accessors on the prototype, which Object.entries does not see.
-  for (const name in limits) {
-    const value = limits[name as keyof GPUSupportedLimits];
-    if (typeof value === "number") numbers[name] = Math.min(value, Number.MAX_SAFE_INTEGER);
-  }
-  const description = `${info.vendor} ${info.device}, ${info.description}`;
-  return {
-    backend: "webgpu",
-    device,
-    description,
-    capabilities: { exact_completion: true, transfers: true, collectives: true },
-    features: [...features, ...(language.has(PACKED_DOTS) ? [PACKED_DOTS] : [])].sort(),
-    limits: numbers,
-  };
-}
 
 async function discover(): Promise<GpuInventory> {
   const quietly = await prepareVulkan();
@@ -65,9 +43,9 @@ async function discover(): Promise<GpuInventory> {
     const request = requester(name);
     let unused = await request().catch(() => null);
     if (!unused) continue;
-    const kind = unused.info.isFallbackAdapter || /llvmpipe|SwiftShader|Basic Render/.test(name) ? "software" : "gpu";
+    const kind = isSoftwareAdapter(unused, name) ? "software" : "gpu";
     adapters.push({
-      profile: profileOf(unused, `${kind}:${counts[kind]++}`, instances[0].wgslLanguageFeatures),
+      profile: adapterProfile(unused, `${kind}:${counts[kind]++}`, instances[0].wgslLanguageFeatures),
       async requestAdapter() {
         const first = unused;
         unused = null;

@@ -26,6 +26,7 @@ export const nodeHost: Host = {
   saveFile,
   openFile: (path) => openFileSource(path, path),
   launcher,
+  openGrammar: async (vocabulary, schema) => (await import("./grammar/client.js")).openGrammar(vocabulary, schema),
   gpus,
   awaitGpu,
   yieldToEventLoop: () => setImmediate(),

@@ -1,11 +1,10 @@
 import { basename, dirname, resolve } from "node:path";
 import { PlanrunError } from "../host/errors.js";
 import type { ModelFiles, ModelReference, TransferOptions } from "../host/host.js";
+import { hubIdOf } from "../host/model-names.js";
 import { isUrl, quote } from "../host/text.js";
 import { statIfPresent } from "./files.js";
 import { folderFiles } from "./folder-files.js";
-
-const HUB_ID = /^(\w[\w.-]*\/\w[\w.-]*)(?:@([^:]+))?(?::(.+))?$/;
 
 /** A path that exists comes before a hub id of the same spelling. */
 export async function openModelFiles(
@@ -26,18 +25,12 @@ export async function openModelFiles(
     return folderFiles(dirname(path), basename(path));
   }
 
-  const [, repository, inlineRevision, tag] = HUB_ID.exec(source) ?? [];
-  if (repository === undefined) {
+  const id = hubIdOf({ source, revision });
+  if (!id) {
     throw new PlanrunError("model_not_found", `the model ${quote(source)} was not found: there is no ${path}`, {
       hint: "a hub model is named as org/repo",
     });
   }
-  if (revision !== undefined && (inlineRevision ?? revision) !== revision) {
-    throw new PlanrunError(
-      "model_unsupported",
-      `the model names two revisions, ${quote(inlineRevision)} and ${quote(revision)}`,
-    );
-  }
   const { openHubRepository } = await import("./remote/hub.js");
-  return { ...(await openHubRepository(repository, revision ?? inlineRevision ?? "main", file, options)), tag };
+  return { ...(await openHubRepository(id.repository, id.revision, file, options)), tag: id.tag };
 }

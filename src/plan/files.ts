@@ -4,8 +4,9 @@ import type { Disk } from "../host/host.js";
 import { PROFILE_VERSION, type Profile, profileSchema } from "../host/profile.js";
 import { decodeText, parseJsonFile } from "../host/text.js";
 import { fault, PlanError } from "./diagnostic.js";
-import { ExecutionPlan, type ParseOptions } from "./execution-plan.js";
+import { ExecutionPlan, internalsOf, type ParseOptions } from "./execution-plan.js";
 import { findingsOf, valueAt } from "./issues.js";
+import { isInlineTemplate } from "./layers.js";
 import { MAX_PLAN_BYTES, sourceWithoutText } from "./source.js";
 
 /** A plan file's text, and the options that parse it in its place. */
@@ -23,6 +24,20 @@ export function planFrom(disk: Disk, given: ExecutionPlan | string): ExecutionPl
   if (typeof given === "string") return ExecutionPlan.parse(...readPlanText(disk, given));
   if (given instanceof ExecutionPlan) return given;
   throw new PlanrunError("input_invalid", "a plan must be a file's path or an ExecutionPlan");
+}
+
+/** The same, on any disk: one that fetches its files is also given the others that the plan names. */
+export async function openPlan(disk: Disk, given: ExecutionPlan | string, profile?: unknown): Promise<ExecutionPlan> {
+  if (!disk.fetching) return planFrom(disk, given);
+  const plan = await disk.fetching(() => planFrom(disk, given));
+  const { data, base } = internalsOf(plan);
+  const named = [data.device_profile, data.generation?.chat_template].flatMap((path) =>
+    typeof path === "string" && !isInlineTemplate(path) ? disk.resolve(base, path) : [],
+  );
+  // A file that cannot be read is reported where it is used.
+  for (const path of typeof profile === "string" && profile !== "local" ? [...named, profile] : named)
+    await disk.fetching(() => disk.read(path, MAX_PLAN_BYTES)).catch(() => {});
+  return plan;
 }
 
 function parseAs<Schema extends z.ZodTypeAny>(

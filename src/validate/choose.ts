@@ -3,7 +3,7 @@ import type { Host } from "../host/host.js";
 import type { DeviceSpec } from "../host/profile.js";
 import { type Diagnostic, PlanError } from "../plan/diagnostic.js";
 import type { ExecutionPlan } from "../plan/execution-plan.js";
-import { planFrom } from "../plan/files.js";
+import { openPlan } from "../plan/files.js";
 import { explain } from "./explain/explanation.js";
 import { runStages } from "./stages.js";
 import { brand, type ValidatedPlan, type ValidateOptions } from "./validated.js";
@@ -32,7 +32,7 @@ export async function choose(
   for (const [index, given] of plans.entries()) {
     options.signal?.throwIfAborted();
     try {
-      const plan = planFrom(host.disk, given);
+      const plan = await openPlan(host.disk, given, options.profile);
       const validated = brand(
         plan,
         await runStages(host, plan, { ...options, profile: options.profile ?? "local", model: options.model ?? true }),

@@ -7,7 +7,7 @@ import { isGraphModel } from "../models/kinds.js";
 import type { Model } from "../models/model.js";
 import { type Diagnostic, isError, PlanError } from "../plan/diagnostic.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
-import { parseProfile, planFrom } from "../plan/files.js";
+import { openPlan, parseProfile } from "../plan/files.js";
 import { symbolsIn } from "../planner/plan-graph.js";
 import type { Program } from "../planner/program.js";
 import { candidates, chooseDevice } from "./chain.js";
@@ -76,7 +76,7 @@ export async function validate(
   given: ExecutionPlan | string,
   options: ValidateOptions,
 ): Promise<ValidatedPlan> {
-  const plan = planFrom(host.disk, given);
+  const plan = await openPlan(host.disk, given, options.profile);
   const report = await runStages(host, plan, {
     ...options,
     profile: options.profile ?? defaultProfile(plan),

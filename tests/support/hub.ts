@@ -22,22 +22,27 @@ export async function mockHub(folder, repository = "acme/tiny") {
   const send = (request, response, bytes) => {
     const [, from, to] = (!faults.ignoreRange && /bytes=(\d+)-(\d*)/.exec(request.headers.range)) || [];
     const [start, end] = [Number(from ?? 0), to ? Number(to) + 1 : bytes.length];
-    response.writeHead(from ? 206 : 200, { "content-length": end - start });
+    response.writeHead(from ? 206 : 200, {
+      "content-length": end - start,
+      ...(from && { "content-range": `bytes ${start}-${end - 1}/${bytes.length}` }),
+    });
     if (end > (faults.cutAt ?? end) && request.method === "GET")
       response.write(bytes.subarray(start, faults.cutAt), () => setTimeout(() => response.destroy(), 30));
     else response.end(bytes.subarray(start, end));
   };
-  const record = (origin, { method, url, headers }) =>
+  const record = (origin, { method, url, headers }, response) => {
     log.push({ origin, method, url, range: headers.range, authorization: headers.authorization });
+    response.setHeader("access-control-allow-origin", "*").setHeader("access-control-expose-headers", "*");
+  };
 
   const storage = await listen((request, response) => {
-    record("storage", request);
+    record("storage", request, response);
     const bytes = readFileSync(join(folder, request.url));
     if (faults.damage) bytes[bytes.length - 1] ^= 1;
     send(request, response, bytes);
   });
   const hub = await listen((request, response) => {
-    record("hub", request);
+    record("hub", request, response);
     const refuse = (status, code) => response.writeHead(status, { "x-error-code": code }).end();
     if (request.url.startsWith("/api/"))
       return response.end(

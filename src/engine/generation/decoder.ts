@@ -65,7 +65,9 @@ export class Decoder {
       }
       const { slot } = this.#held;
       try {
-        const choice = this.#isCurrent ? await this.#decodeOne(seat, slot) : await this.#prefillAll(seat, slot);
+        const free = this.#isCurrent ? await this.#decodeOne(seat, slot) : await this.#prefillAll(seat, slot);
+        const { constraint, prompt, settings } = this.#job;
+        const choice = (await constraint?.choose(free, [...prompt, ...this.tokens], settings)) ?? free;
         if (this.devices.length === 0) this.decodedSpans = slot.sequence.decodedSpans();
         if (!this.#isCurrent) this.devices.push({ profile: seat.device.profile, position: this.tokens.length });
         this.#isCurrent = true;
@@ -85,15 +87,27 @@ export class Decoder {
     this.#held?.seat.slots.giveBack(this.#held.slot);
   }
 
+  get #needsLogits(): boolean {
+    return this.#job.constraint !== undefined || this.#job.options.logprobs !== undefined;
+  }
+
   async #decodeOne(seat: Seat, { sequence, drafting }: Slot): Promise<Choice> {
-    const { checkpoint, settings, prompt, options } = this.#job;
+    const { checkpoint, settings, prompt, options, constraint } = this.#job;
+    const [last, logits] = [this.tokens[this.tokens.length - 1], this.#needsLogits];
     const room = this.#job.room - this.tokens.length;
     checkpoint();
     if (this.#verified.length === 0) {
       this.#verified = await this.decode.measure(seat, sequence, async () =>
-        drafting && options.draft !== false
-          ? this.speculation.round(sequence, drafting, [...prompt, ...this.tokens], room, settings, { checkpoint })
-          : [await sequence.decode(this.tokens[this.tokens.length - 1], settings, room - 1)],
+        drafting && options.draft !== false && !constraint
+          ? this.speculation.round(sequence, drafting, [...prompt, ...this.tokens], room, settings, {
+              checkpoint,
+              logits,
+            })
+          : [
+              (await (logits
+                ? sequence.step("decode", [last], settings, { logits })
+                : sequence.decode(last, settings, room - 1))) as Choice,
+            ],
       );
     }
     this.decode.tokens++;
@@ -110,7 +124,7 @@ export class Decoder {
       const tokens = all.slice(start, start + most);
       const sampling = start + most >= all.length ? settings : undefined;
       const choice = await this.prefill.measure(seat, sequence, () =>
-        sequence.step("prefill", tokens, sampling, { logits: options.logits, checkpoint }),
+        sequence.step("prefill", tokens, sampling, { logits: options.logits || this.#needsLogits, checkpoint }),
       );
       this.prefill.tokens += tokens.length;
       if (choice) return choice;

@@ -1,7 +1,9 @@
 import type { DeviceProfile } from "../../host/profile.js";
 import type { Placement } from "../placement.js";
 import type { Seat } from "../seat.js";
+import type { Constraint } from "./constraint.js";
 import { Decoder } from "./decoder.js";
+import { logprobsOf } from "./logprobs.js";
 import type { GenerationResult, ReplySink } from "./reply.js";
 import type { Choice } from "./sequence.js";
 import type { GenerateOptions, Settings } from "./settings.js";
@@ -16,6 +18,7 @@ export interface Job {
   readonly room: number;
   readonly endTokens: ReadonlySet<number>;
   readonly text: TextStream;
+  readonly constraint?: Constraint;
   /** Throws if the work should end. It is called before every step. */
   checkpoint(): void;
 }
@@ -55,15 +58,20 @@ async function reply(
   let finish: GenerationResult["finish_reason"] | undefined;
   while (!finish) {
     const { token, logits } = await decoder.next();
-    firstLogits ??= logits;
+    if (job.options.logits) firstLogits ??= logits;
     const isEnd = job.endTokens.has(token);
     let piece = isEnd ? "" : stream.push(token);
-    if (isEnd || stream.stopped) finish = "stop";
+    if (isEnd || stream.stopped || job.constraint?.isComplete) finish = "stop";
     else if (tokens.length === job.room) finish = "length";
     else if (sink.cancelled) finish = "cancelled";
     if (finish) piece += stream.finish();
     text += piece;
-    sink.emit({ token, text: piece });
+    const { logprobs } = job.options;
+    sink.emit({
+      token,
+      text: piece,
+      ...(logprobs !== undefined && logprobsOf(logits as Float32Array, token, logprobs)),
+    });
   }
 
   const {

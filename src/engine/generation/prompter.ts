@@ -7,13 +7,15 @@ import type { Tokenizer } from "../../models/tokenizer.js";
 import { type ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
 import { contextTokensOf } from "../../planner/bounds.js";
 import { statedChatTemplate } from "../../validate/model.js";
+import { Constraint } from "./constraint.js";
 import type { Job } from "./generate.js";
 import { type GenerateOptions, resolveSettings } from "./settings.js";
 import { TextStream } from "./text-stream.js";
 
 export type Prompt = string | ArrayLike<number>;
 
-export type Request = { readonly prompt: Prompt } | { readonly messages: readonly ChatMessage[] };
+export type Request =
+  { readonly prompt: Prompt } | { readonly messages: readonly ChatMessage[]; readonly opening?: string };
 
 /** No real token is longer, so a longer text is refused without the cost of tokenizing it. */
 const MAX_CHARACTERS_PER_TOKEN = 256;
@@ -53,6 +55,24 @@ export class Prompter {
     return this.#tokenizer !== undefined;
   }
 
+  get statedMaxTokens(): number | undefined {
+    return internalsOf(this.#plan).data.generation.max_tokens;
+  }
+
+  bytesOf(token: number): Uint8Array {
+    return this.#tokenizer?.bytesOf(token) ?? new Uint8Array();
+  }
+
+  /** The caller closes it. */
+  async constraintFor(
+    host: Host,
+    { options, endTokens }: Pick<Job, "options" | "endTokens">,
+  ): Promise<Constraint | undefined> {
+    return (
+      options.jsonSchema && Constraint.open(host, this.#tokenizer, this.vocabularySize, options.jsonSchema, endTokens)
+    );
+  }
+
   countTokens(input: string | readonly ChatMessage[]): number {
     if (typeof input === "string") return this.#needTokenizer("text").encode(input, true).length;
     return this.chatFormat().encode(input, internalsOf(this.#plan).data.generation.template_variables).length;
@@ -80,7 +100,7 @@ export class Prompter {
     if ("messages" in request) {
       if (Array.isArray(request.messages))
         this.#checkLength(request.messages.reduce((sum, message) => sum + (message?.content?.length ?? 0), 0));
-      prompt = this.chatFormat().encode(request.messages, settings.templateVariables);
+      prompt = this.chatFormat().encode(request.messages, settings.templateVariables, request.opening);
       ends.push(this.chatFormat().endOfTurn(settings.templateVariables));
     } else if (typeof request.prompt === "string") {
       this.#checkLength(request.prompt.length);

@@ -3,6 +3,7 @@ import type { DraftStats } from "../drafting/speculation.js";
 import type { Fallback } from "../fallback.js";
 import type { RunRecord } from "../record/schema.js";
 import type { TierStats } from "../weights/mover.js";
+import type { Logprobs } from "./logprobs.js";
 
 export interface GenerationStats {
   readonly prefill_tokens_per_second: number;
@@ -52,7 +53,7 @@ export interface GenerationResult {
 }
 
 /** One new token. The texts of a reply's chunks add up to its `text`; one may be empty. */
-export interface ReplyChunk {
+export interface ReplyChunk extends Partial<Logprobs> {
   readonly token: number;
   readonly text: string;
 }

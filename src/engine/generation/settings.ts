@@ -1,9 +1,10 @@
 import { PlanrunError } from "../../host/errors.js";
-import { quote, suggest } from "../../host/text.js";
+import { isRecord, quote, suggest } from "../../host/text.js";
 import type { Draw } from "../../kernels/sampling.js";
 import type { ModelDefaults } from "../../models/model.js";
 import { findingsOf } from "../../plan/issues.js";
 import { type GenerationSettings, generationSchema } from "../../plan/schema.js";
+import { MAX_TOP_LOGPROBS } from "./logprobs.js";
 
 export interface GenerateOptions {
   readonly maxTokens?: number;
@@ -28,6 +29,10 @@ export interface GenerateOptions {
   readonly reuse?: "none" | "prompt" | "all";
   /** False decodes this call without the plan's drafter. The tokens are the same. */
   readonly draft?: boolean;
+  /** Gives each chunk its token's log-probability, and those of this many of the likeliest, up to 20. */
+  readonly logprobs?: number;
+  /** The reply is JSON that matches this schema, unless it is cut short. Only in Node. */
+  readonly jsonSchema?: object;
   readonly signal?: AbortSignal;
 }
 
@@ -59,7 +64,16 @@ const PLAN_KEYS = {
   templateVariables: "template_variables",
 } as const;
 
-const OPTION_NAMES = [...Object.keys(PLAN_KEYS), "ignoreEos", "logits", "reuse", "draft", "signal"];
+const OPTION_NAMES = [
+  ...Object.keys(PLAN_KEYS),
+  "ignoreEos",
+  "logits",
+  "reuse",
+  "draft",
+  "logprobs",
+  "jsonSchema",
+  "signal",
+];
 const REUSES = ["none", "prompt", "all"];
 
 /** Below this, sampling is greedy in all but exact ties, and dividing by it could overflow. */
@@ -77,6 +91,10 @@ export function checkOptions(options: GenerateOptions): GenerationSettings {
       hint: suggest(options.reuse, REUSES),
     });
   }
+  const { logprobs = 0, jsonSchema = {} } = options;
+  if (!(Number.isInteger(logprobs) && logprobs >= 0 && logprobs <= MAX_TOP_LOGPROBS))
+    throw new PlanrunError("input_invalid", `logprobs must be a whole number from 0 to ${MAX_TOP_LOGPROBS}`);
+  if (!isRecord(jsonSchema)) throw new PlanrunError("input_invalid", "jsonSchema must be an object");
   const written = Object.fromEntries(
     Object.entries(PLAN_KEYS).map(([option, key]) => [key, options[option as keyof typeof PLAN_KEYS]]),
   );

@@ -57,7 +57,7 @@ export class TextStream {
 }
 
 /** The length of the longest end of `text` that `stop` begins with. */
-function overlap(text: string, stop: string): number {
+export function overlap(text: string, stop: string): number {
   let length = Math.min(text.length, stop.length - 1);
   while (length > 0 && !text.endsWith(stop.slice(0, length))) length--;
   return length;

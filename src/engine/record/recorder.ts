@@ -13,7 +13,7 @@ import { RECORD_VERSION, type RunRecord, sealsOf } from "./schema.js";
 export type Recorder = (request: Request, job: Job, result: GenerationResult, trace: Trace) => RunRecord;
 
 /** A URL is the only place in a plan where a secret can stand. */
-function publicPlan(plan: ExecutionPlan): RunRecord["plan"] {
+export function publicPlan(plan: ExecutionPlan): RunRecord["plan"] {
   return JSON.parse(JSON.stringify(plan), (key, value: unknown) =>
     (key === "model" || key === "source") && typeof value === "string" ? withoutSecrets(value) : value,
   );
@@ -35,7 +35,7 @@ export async function createRecorder(host: Host, plan: ExecutionPlan, model: Mod
     },
   } as const;
 
-  return (request, { settings, options }, result, { choices, devices, decodedSpans, timings }) => {
+  return (request, { settings, options, endTokens }, result, { choices, devices, decodedSpans, timings }) => {
     const checksums = choices.map(({ checksum }) => checksum);
     const input =
       "messages" in request
@@ -67,6 +67,7 @@ export async function createRecorder(host: Host, plan: ExecutionPlan, model: Mod
         max_tokens: settings.maxTokens,
         stop: settings.stop,
         ignore_eos: options.ignoreEos ?? false,
+        constraint: options.jsonSchema && { json_schema: options.jsonSchema, end_tokens: [...endTokens] },
       },
       tokens: result.tokens,
       text: result.text,

@@ -9,6 +9,7 @@ import { contextTokensOf } from "../../planner/bounds.js";
 import { candidates, chooseDevice } from "../../validate/chain.js";
 import { thisMachine } from "../../validate/machine.js";
 import { demandSuitableModel } from "../../validate/validated.js";
+import { Constraint } from "../generation/constraint.js";
 import type { Choice, Sequence } from "../generation/sequence.js";
 import type { Sampling } from "../generation/settings.js";
 import { loadSeat, type Seat } from "../seat.js";
@@ -148,7 +149,7 @@ async function rerun(
   model: Model,
   elsewhere: DeviceSpec | undefined,
   notes: string[],
-  options: TransferOptions,
+  options: TransferOptions & { readonly constraint?: Constraint },
 ): Promise<Choice[]> {
   const {
     temperature,
@@ -175,9 +176,10 @@ async function rerun(
       for (const first = choices.length; choices.length < end; ) {
         options.signal?.throwIfAborted();
         const before = record.tokens.slice(0, choices.length);
-        const choice = (await (choices.length === first
+        const free = (await (choices.length === first
           ? feed(sequence, [...record.prompt_tokens, ...before], index === 0 ? record.decoded_spans : [], sampling)
           : sequence.step("decode", before.slice(-1), sampling, { logits: true }))) as Choice;
+        const choice = (await options.constraint?.choose(free, [...record.prompt_tokens, ...before], sampling)) ?? free;
         if (choice.token !== record.tokens[choices.length]) return [...choices, choice];
         choices.push({ ...choice, logits: undefined });
       }
@@ -213,13 +215,19 @@ export async function replay(host: Host, record: RunRecord, options: ReplayOptio
 
   let choices: Choice[] = [];
   try {
-    choices = await rerun(
-      host,
-      record,
-      demandLanguageModel(await modelFrom({ ...files, chosenFile: files.chosenFile ?? file })),
-      elsewhere,
-      notes,
-      options,
+    const model = demandLanguageModel(await modelFrom({ ...files, chosenFile: files.chosenFile ?? file }));
+    const { json_schema, end_tokens } = record.settings.constraint ?? {};
+    const constraint =
+      json_schema &&
+      (await Constraint.open(
+        host,
+        await model.readTokenizer(),
+        model.graph.vocabularySize,
+        json_schema,
+        new Set(end_tokens),
+      ));
+    choices = await rerun(host, record, model, elsewhere, notes, { ...options, constraint }).finally(() =>
+      constraint?.close(),
     );
   } catch (error) {
     // What has changed may be why it cannot run, and is then the better thing to report.

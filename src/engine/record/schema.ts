@@ -53,6 +53,7 @@ export const recordSchema = strict({
     max_tokens: count.nullable(),
     stop: z.array(z.string()),
     ignore_eos: z.boolean(),
+    constraint: strict({ json_schema: z.record(z.unknown()), end_tokens: z.array(count) }).optional(),
   }),
   tokens,
   text: z.string(),

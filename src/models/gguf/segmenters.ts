@@ -1,4 +1,5 @@
 import { PlanrunError } from "../../host/errors.js";
+import { BYTE_CHARACTERS, byteLevelBytes, pieceBytes, SPACE_MARK } from "../token-bytes.js";
 import { mergeSymbols } from "./merge.js";
 import { type PreTokenizer, wordSplitter } from "./pre-tokenizers.js";
 import { TOKEN_TYPE, type Vocabulary } from "./vocabulary.js";
@@ -12,25 +13,15 @@ export interface Segmenter {
 
 const encoder = new TextEncoder();
 
-/** Byte-level BPE writes a byte as a visible character: itself if it is one, and otherwise the next from U+0100. */
-function byteCharacters(): string[] {
-  let spare = 256;
-  return Array.from({ length: 256 }, (_, byte) =>
-    String.fromCharCode(byte > 32 && (byte < 127 || byte > 160) && byte !== 173 ? byte : spare++),
-  );
-}
-
 export function byteLevelBpe(vocabulary: Vocabulary, pre: PreTokenizer): Segmenter {
   const { ids, texts } = vocabulary;
-  const characters = byteCharacters();
-  const bytes = new Map(characters.map((character, byte) => [character, byte]));
   const ranks = new Map<string, number>();
   for (const [rank, pair] of vocabulary.list("merges", "string").entries()) if (!ranks.has(pair)) ranks.set(pair, rank);
   const words = wordSplitter(pre);
   return {
     encode: (text) =>
       words(text).flatMap((word) => {
-        const spelt = Array.from(encoder.encode(word), (byte) => characters[byte]).join("");
+        const spelt = Array.from(encoder.encode(word), (byte) => BYTE_CHARACTERS[byte]).join("");
         const symbols =
           pre.wholeWords && ids.has(spelt)
             ? [spelt]
@@ -40,12 +31,9 @@ export function byteLevelBpe(vocabulary: Vocabulary, pre: PreTokenizer): Segment
           (symbol) => ids.get(symbol) ?? [...symbol].flatMap((character) => ids.get(character) ?? []),
         );
       }),
-    bytesOf: (token) =>
-      [...texts[token]].flatMap((character) => bytes.get(character) ?? [...encoder.encode(character)]),
+    bytesOf: (token) => byteLevelBytes(texts[token]),
   };
 }
-
-const SPACE_MARK = "\u2581";
 
 export function sentencePiece(vocabulary: Vocabulary): Segmenter {
   const { ids, texts, types } = vocabulary;
@@ -65,9 +53,6 @@ export function sentencePiece(vocabulary: Vocabulary): Segmenter {
       mergeSymbols(text.replaceAll(" ", SPACE_MARK), rankOf).flatMap(
         (symbol) => ids.get(symbol) ?? Array.from(encoder.encode(symbol), byteToken),
       ),
-    bytesOf: (token) =>
-      types[token] === TOKEN_TYPE.byte
-        ? [Number.parseInt(texts[token].slice(3, 5), 16)]
-        : encoder.encode(texts[token].replaceAll(SPACE_MARK, " ")),
+    bytesOf: (token) => pieceBytes(texts[token], types[token] === TOKEN_TYPE.byte),
   };
 }

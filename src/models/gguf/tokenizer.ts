@@ -51,6 +51,12 @@ export function ggufTokenizer(settings: TokenizerSettings, metadata: Metadata, n
   const { bos_token: bos, eos_token: eos } = Object.fromEntries(named) as TokenizerSettings["named"];
   const start = settings.addsBos ? bos : undefined;
   const template = metadata.get("tokenizer.chat_template");
+  const bytesOf = (token: number): number[] => {
+    if (types[token] === userDefined) return [...encoder.encode(texts[token])];
+    return token < texts.length && (types[token] === normal || types[token] === byte)
+      ? [...segmenter.bytesOf(token)]
+      : [];
+  };
 
   return {
     encode(text, framed) {
@@ -62,14 +68,10 @@ export function ggufTokenizer(settings: TokenizerSettings, metadata: Metadata, n
       return tokens;
     },
     decode(tokens) {
-      const bytes = tokens.flatMap((token) => {
-        if (types[token] === userDefined) return [...encoder.encode(texts[token])];
-        return token < texts.length && (types[token] === normal || types[token] === byte)
-          ? [...segmenter.bytesOf(token)]
-          : [];
-      });
+      const bytes = tokens.flatMap(bytesOf);
       return UTF8.decode(Uint8Array.from(settings.addsSpace && bytes[0] === 32 ? bytes.slice(1) : bytes));
     },
+    bytesOf: (token) => Uint8Array.from(bytesOf(token)),
     isSpecial: (token) => types[token] === control,
     spellings: () => texts.map((text) => (/^\[PAD\d+\]$/.test(text) ? undefined : text)),
     endTokens: vocabulary.endTokens,

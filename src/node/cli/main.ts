@@ -17,6 +17,18 @@ function count(text: string): number {
   return Number(text);
 }
 
+function upTo(most: number): (text: string) => number {
+  return (text) => {
+    if (!/^\d+$/.test(text) || Number(text) > most)
+      throw new InvalidArgumentError(`It must be a whole number from 0 to ${most}.`);
+    return Number(text);
+  };
+}
+
+function repeated(text: string, earlier: string[] = []): string[] {
+  return [...earlier, text];
+}
+
 function size(text: string): number {
   const bytes = parseByteSize(/^\d+$/.test(text) ? `${text} B` : text);
   if (bytes === undefined) throw new InvalidArgumentError(`It ${BYTE_SIZE_RULE}.`);
@@ -56,10 +68,7 @@ function withSampling(command: Command): Command {
     .option("--top-p <share>", "sample among the best tokens that hold this much probability", number)
     .option("--min-p <share>", "drop tokens less likely than this share of the best", number)
     .option("--repetition-penalty <number>", "above 1, discourages tokens seen so far", number)
-    .option("--stop <text>", "end at this text; may be repeated", (text: string, earlier: string[] = []) => [
-      ...earlier,
-      text,
-    ])
+    .option("--stop <text>", "end at this text; may be repeated", repeated)
     .option("--seed <integer>", "fixes the random draws", number)
     .option("--ignore-eos", "go on past the model's end tokens");
 }
@@ -93,6 +102,18 @@ function buildProgram(): Command {
   withSampling(modelCommand(program, "chat", "talk with a model, which keeps its cache between turns", "[plan]"))
     .option("--system <text>", "a system message")
     .action(async (plan, flags) => (await import("./chat.js")).chatCommand(plan, flags));
+
+  modelCommand(program, "serve", "serve the plan with OpenAI's API, and a playground; PLANRUN_API_KEY sets a key")
+    .option("--host <address>", "the address to listen on", "127.0.0.1")
+    .option("--port <number>", "0 takes a free one", upTo(65535), 8080)
+    .option("--record-dir <folder>", "keep each reply's run record here, named by its id")
+    .option("--allow-host <name>", "a name that the server is reached by; may be repeated", repeated)
+    .option("--allow-origin <origin>", 'a site whose pages may call it, or "*"; may be repeated', repeated)
+    .option("--max-body <size>", "the largest request", size, 4 * 2 ** 20)
+    .option("--max-queue <count>", "the most requests that wait for a slot", upTo(1e6), 64)
+    .option("--drain-seconds <count>", "how long replies may go on after SIGTERM", upTo(86400), 25)
+    .option("--share-model", "serve the model's files under /model/, so that the playground can run it in the tab")
+    .action(async (plan, flags) => (await import("./serve.js")).serveCommand(plan, flags));
 
   modelCommand(program, "run", "run a tensor graph once")
     .option("--inputs <file>", "safetensors, with a tensor for each input")

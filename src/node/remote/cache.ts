@@ -2,9 +2,10 @@ import { copyFile, readdir, realpath, rm, symlink } from "node:fs/promises";
 import { basename, dirname, join, relative, sep } from "node:path";
 import { PlanrunError } from "../../host/errors.js";
 import type { ByteSource, ModelFiles, TransferOptions } from "../../host/host.js";
+import { containedName, MAX_SMALL_FILE_BYTES } from "../../host/model-names.js";
 import { formatBytes } from "../../host/text.js";
-import { containedName, reasonOf, replaceAtomically, statIfPresent, writeHint } from "../files.js";
-import { folderFiles, MAX_SMALL_FILE_BYTES } from "../folder-files.js";
+import { reasonOf, replaceAtomically, statIfPresent, writeHint } from "../files.js";
+import { folderFiles } from "../folder-files.js";
 import { downloadBlob, resumedBytes } from "./download.js";
 import type { Http, RemoteFile } from "./http.js";
 

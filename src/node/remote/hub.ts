@@ -3,6 +3,7 @@ import { join } from "node:path";
 import { digestText } from "../../host/digest.js";
 import { PlanrunError } from "../../host/errors.js";
 import type { ModelFiles, TransferOptions } from "../../host/host.js";
+import { urlPathOf } from "../../host/model-names.js";
 import { quote, withoutSecrets } from "../../host/text.js";
 import { errorCodeOf, statIfPresent, writeHint } from "../files.js";
 import { cachedFiles, offlineFiles, type Remote } from "./cache.js";
@@ -91,7 +92,7 @@ class HubClient {
   }
 
   #fileUrl(revision: string, name: string): string {
-    return `${this.#settings.endpoint}/${this.#repository}/resolve/${encodeURIComponent(revision)}/${name.split("/").map(encodeURIComponent).join("/")}`;
+    return `${this.#settings.endpoint}/${this.#repository}/resolve/${encodeURIComponent(revision)}/${urlPathOf(name)}`;
   }
 
   #refusal({ status, headers }: Response): PlanrunError {

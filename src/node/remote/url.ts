@@ -3,6 +3,7 @@ import { join } from "node:path";
 import { digestText } from "../../host/digest.js";
 import { PlanrunError } from "../../host/errors.js";
 import type { ModelFiles, ModelReference, TransferOptions } from "../../host/host.js";
+import { folderOfUrl, urlPathOf } from "../../host/model-names.js";
 import { withoutSecrets } from "../../host/text.js";
 import { errorCodeOf, statIfPresent } from "../files.js";
 import { cachedFiles, offlineFiles, type Remote } from "./cache.js";
@@ -23,10 +24,9 @@ export async function openUrl(
     throw new PlanrunError("model_unsupported", `${label} is not an http or https URL`);
   if (revision !== undefined)
     throw new PlanrunError("model_unsupported", `model.revision is for hub models, and ${label} is a URL`);
-  const { origin, pathname, search, username, password } = new URL(source);
-  const [, parent, named] = /^(.*)\/([^/]+\.(?:safetensors|json|gguf|onnx|bin))$/.exec(pathname) ?? [];
-  const folder = origin + (parent ?? pathname.replace(/\/+$/, ""));
-  const chosenFile = file ?? (named && decodeURIComponent(named));
+  const { origin, search, username, password } = new URL(source);
+  const { folder, file: named } = folderOfUrl(new URL(source));
+  const chosenFile = file ?? named;
   const refusal = ({ status }: Response): PlanrunError =>
     new PlanrunError(status === 404 ? "model_not_found" : "hub_denied", `${label} answered HTTP ${status}`);
   const authorization = username
@@ -35,7 +35,7 @@ export async function openUrl(
   const http = new Http({ label: `the server of ${label}`, origin, authorization, refusal }, hubSettings(), options);
 
   async function describe(name: string): Promise<RemoteFile | undefined> {
-    const url = `${folder}/${name.split("/").map(encodeURIComponent).join("/")}${search}`;
+    const url = `${folder}/${urlPathOf(name)}${search}`;
     // Not HEAD, which signed URLs and some servers refuse.
     const response = await http.ask(url, { headers: { range: "bytes=0-0" } });
     const { headers, status } = response;

@@ -1,0 +1,63 @@
+// What batching and a reused prefix gain, through `planrun serve` on cpu.
+//
+//   node bench/server.mjs [ROUNDS]
+import { writeFileSync } from "node:fs";
+import { fileURLToPath } from "node:url";
+import { median } from "../dist/engine/measure.js";
+import { serve } from "../tests/support/server.mjs";
+import { benchModel } from "./models.mjs";
+
+const ROUNDS = Number(process.argv[2] ?? 3);
+const [CLIENTS, NEW_TOKENS, PREFIX] = [8, 48, 1000];
+let seed = 0;
+const freshPrompt = (length) => Array.from({ length }, (_, at) => 300 + ((at === 0 ? ++seed : 7 * at) % 5000));
+
+console.log(
+  "| Model | One client, tokens/s | Eight | Gain | Of prefill's rate | First token, ms | Prefix reused | Gain |\n|---|--:|--:|--:|--:|--:|--:|--:|",
+);
+for (const [name, model] of [
+  ["135M Q4_0", await benchModel("135M-Q4_0")],
+  ["SmolLM2 135M, bf16", "HuggingFaceTB/SmolLM2-135M-Instruct"],
+]) {
+  const plan = fileURLToPath(new URL("models/server.json", import.meta.url));
+  writeFileSync(
+    plan,
+    JSON.stringify({
+      schema_version: 4,
+      model,
+      device: { backend: "cpu", device: "cpu:0" },
+      limits: { batch: CLIENTS, context_tokens: 1100 },
+    }),
+  );
+  const { client, stop } = await serve(plan);
+  const seconds = async (prompts, max_tokens) => {
+    const started = performance.now();
+    await Promise.all(
+      prompts.map((prompt) =>
+        client.completions.create({ model, prompt, max_tokens, temperature: 0, ignore_eos: true }),
+      ),
+    );
+    return (performance.now() - started) / 1000;
+  };
+  const rate = async (clients) =>
+    (clients * NEW_TOKENS) /
+    (await seconds(
+      Array.from({ length: clients }, () => freshPrompt(4)),
+      NEW_TOKENS,
+    ));
+  await rate(CLIENTS);
+  const rounds = [];
+  while (rounds.length < ROUNDS) {
+    const [one, many, prefill] = [await rate(1), await rate(CLIENTS), 128 / (await seconds([freshPrompt(128)], 1))];
+    const prefix = freshPrompt(PREFIX);
+    const [cold, warm] = [
+      await seconds([[...prefix, ...freshPrompt(10)]], 1),
+      await seconds([[...prefix, ...freshPrompt(10)]], 1),
+    ];
+    rounds.push([one, many, many / one, many / prefill, 1000 * cold, 1000 * warm, cold / warm]);
+  }
+  console.log(
+    `| ${name} | ${rounds[0].map((_, column) => median(rounds.map((round) => round[column])).toFixed(2)).join(" | ")} |`,
+  );
+  await stop();
+}

@@ -1,0 +1,118 @@
+import type { Request } from "../engine/generation/prompter.js";
+import { type GenerationResult, type Reply, type ReplyChunk, startReply } from "../engine/generation/reply.js";
+import type { GenerateOptions } from "../engine/generation/settings.js";
+import type { LoadOptions } from "../engine/load.js";
+import type { Session } from "../engine/session.js";
+import { PlanrunError } from "../host/errors.js";
+import type { ChatMessage } from "../models/chat.js";
+import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
+import { type AnswerMessage, type CallMessage, errorFrom } from "./messages.js";
+import { settings } from "./settings.js";
+
+/** A `Session` whose model is in a worker. */
+export interface WorkerSession extends Omit<Session, "countTokens"> {
+  countTokens(input: string | readonly ChatMessage[]): Promise<number>;
+}
+
+export interface WorkerOptions extends LoadOptions {
+  /** One that runs `planrun/worker`, for a bundler that does not find it by itself. The session ends it. */
+  readonly worker?: Worker;
+}
+
+type Listener = (event: NonNullable<AnswerMessage["event"]>, value: never, id: number) => void;
+
+class Link {
+  readonly #worker: Worker;
+  readonly #calls = new Map<
+    number,
+    { resolve(value: unknown): void; reject(error: unknown): void; listener?: Listener }
+  >();
+  #nextId = 0;
+  #end: PlanrunError | undefined;
+
+  constructor(worker: Worker) {
+    this.#worker = worker;
+    worker.onerror = ({ message }) =>
+      this.close(new PlanrunError("internal", `the worker failed: ${message ?? "its script did not load"}`));
+    worker.onmessage = ({ data: { id, event, value, error } }: MessageEvent<AnswerMessage>) => {
+      const call = this.#calls.get(id);
+      if (event) return call?.listener?.(event, value as never, id);
+      this.#calls.delete(id);
+      if (error) call?.reject(errorFrom(error));
+      else call?.resolve(value);
+    };
+  }
+
+  post(id: number, method: CallMessage["method"], args: readonly unknown[] = []): void {
+    this.#worker.postMessage({ id, method, args } satisfies CallMessage);
+  }
+
+  async call<T>(
+    method: CallMessage["method"],
+    args: readonly unknown[],
+    signal?: AbortSignal,
+    listener?: Listener,
+  ): Promise<T> {
+    signal?.throwIfAborted();
+    if (this.#end) throw this.#end;
+    const id = this.#nextId++;
+    const abort = (): void => {
+      this.post(id, "abort");
+      this.#calls.get(id)?.reject(signal?.reason);
+    };
+    this.post(id, method, args);
+    signal?.addEventListener("abort", abort);
+    return new Promise<T>((resolve, reject) => this.#calls.set(id, { resolve, reject, listener })).finally(() =>
+      signal?.removeEventListener("abort", abort),
+    );
+  }
+
+  close(reason = new PlanrunError("disposed", "the model has been disposed")): void {
+    this.#end ??= reason;
+    this.#worker.terminate();
+    for (const { reject } of this.#calls.values()) reject(reason);
+    this.#calls.clear();
+  }
+}
+
+/** As `loadModel`, with all the work in a worker, so that the page's own thread stays free. */
+export async function loadModelInWorker(
+  plan: ExecutionPlan | string,
+  options: WorkerOptions = {},
+): Promise<WorkerSession> {
+  const { worker, signal, onProgress, onNotice, onFallback, ...rest } = options;
+  const given = typeof plan === "string" ? plan : { text: JSON.stringify(plan), base: internalsOf(plan).base };
+  const link = new Link(worker ?? new Worker(new URL("./worker.js", import.meta.url), { type: "module" }));
+  const listeners = { onProgress, onNotice, onFallback, chunk: undefined };
+  const facts = await link
+    .call<Pick<Session, "device" | "fallbacks" | "contextTokens">>(
+      "load",
+      [settings, given, rest],
+      signal,
+      (event, value) => listeners[event]?.(value),
+    )
+    .catch((error: unknown) => {
+      link.close();
+      throw error;
+    });
+  const start = (request: Request, { signal: own, ...others }: GenerateOptions = {}): Reply =>
+    startReply(async (sink) => {
+      const result = await link.call<GenerationResult>("reply", [request, others], own, (_, chunk: ReplyChunk, id) =>
+        sink.cancelled ? link.post(id, "cancel") : sink.emit(chunk),
+      );
+      Object.assign(session, { device: result.device, fallbacks: result.fallbacks });
+      return result;
+    }, own);
+  const session: WorkerSession = {
+    ...facts,
+    generate: (prompt, own) => start({ prompt }, own),
+    chat: (messages, own) => start({ messages }, own),
+    countTokens: (input) => link.call("countTokens", [input]),
+    dispose: () =>
+      link.call("dispose", []).then(
+        () => link.close(),
+        () => link.close(),
+      ),
+  };
+  return session;
+}

@@ -1,0 +1,118 @@
+import { digestText } from "../host/digest.js";
+import { sum } from "../host/numbers.js";
+import { settings } from "./settings.js";
+
+const CACHE = "planrun";
+/** Keys must be URLs. No such host can exist. */
+const ROOT = "https://planrun.invalid";
+const USED = "used";
+
+/** A key is model/name?bytes, so that listing the keys gives every size. */
+function entryOf({ url }: Request): { url: string; model: string; name: string; bytes: number } {
+  const { pathname, search } = new URL(url);
+  const [, model, name] = pathname.split("/");
+  return { url, model, name, bytes: Number(search.slice(1)) };
+}
+
+/**
+ * One model's part of the browser's Cache Storage. To make room, the models that were opened longest ago go first, and
+ * then this one's blocks of files that have since changed. It only saves work, so no fault of it is an error.
+ */
+export class Store {
+  readonly #model: string;
+  readonly #cache: Cache | undefined;
+  /** The URL of each entry, by name. */
+  readonly #known = new Map<string, string>();
+  readonly #wanted = new Set([USED]);
+
+  private constructor(model: string, cache: Cache | undefined) {
+    this.#model = model;
+    this.#cache = cache;
+  }
+
+  static async open(identity: string): Promise<Store> {
+    const store = new Store(
+      digestText(identity).slice(0, 32),
+      await globalThis.caches?.open(CACHE).catch(() => undefined),
+    );
+    await store.put([[USED, new Uint8Array()]]);
+    return store;
+  }
+
+  /** Entries whose names start so are in use, and are never dropped for others. */
+  want(prefix: string): void {
+    this.#wanted.add(prefix);
+  }
+
+  has(name: string): boolean {
+    return this.#known.has(name);
+  }
+
+  async get(name: string): Promise<Uint8Array | undefined> {
+    const url = this.#known.get(name);
+    const response = url === undefined ? undefined : await this.#cache?.match(url).catch(() => undefined);
+    const bytes = await response?.arrayBuffer().catch(() => undefined);
+    return bytes && url?.endsWith(`?${bytes.byteLength}`) ? new Uint8Array(bytes) : undefined;
+  }
+
+  /** Says whether it kept them all. The lock holds the cap across tabs and workers. */
+  async put(entries: readonly (readonly [name: string, bytes: Uint8Array])[]): Promise<boolean> {
+    const cache = this.#cache;
+    if (!cache) return false;
+    const write = async (): Promise<boolean> => {
+      let room = await this.#makeRoom(
+        cache,
+        entries.map(([name]) => name),
+        sum(entries.map(([, { length }]) => length)),
+      );
+      for (const [name, bytes] of entries) {
+        room -= bytes.length;
+        if (room < 0) return false;
+        const url = `${ROOT}/${this.#model}/${name}?${bytes.length}`;
+        await cache.put(url, new Response(bytes as BodyInit));
+        this.#known.set(name, url);
+      }
+      return true;
+    };
+    return navigator.locks.request(CACHE, write).catch(() => false);
+  }
+
+  async #makeRoom(cache: Cache, replaced: readonly string[], needed: number): Promise<number> {
+    const all = (await cache.keys()).map(entryOf);
+    const order = all.filter(({ name }) => name === USED).map(({ model }) => model);
+    const rank = ({ model, name }: (typeof all)[number]): number => {
+      if (model !== this.#model) return order.indexOf(model);
+      if (replaced.includes(name)) return Number.NEGATIVE_INFINITY;
+      // When it is opened nothing is wanted yet, and it only has to come under a cap that has been lowered.
+      return [...this.#wanted].some((prefix) => name.startsWith(prefix)) ? Number.POSITIVE_INFINITY : order.length;
+    };
+    let room = settings.cacheBytes - sum(all.map(({ bytes }) => bytes));
+    this.#known.clear();
+    for (const [place, entry] of all
+      .map((own) => [rank(own), own] as const)
+      .sort(([a], [b]) => (a === b ? 0 : a - b))) {
+      if (place === Number.NEGATIVE_INFINITY || (room < needed && place < Number.POSITIVE_INFINITY)) {
+        await cache.delete(entry.url);
+        room += entry.bytes;
+      } else if (entry.model === this.#model) this.#known.set(entry.name, entry.url);
+    }
+    return room;
+  }
+
+  /** What `ask` gives, which is kept, or if the network fails, what it last gave. With `isFixed` it is asked only once. */
+  async remember<T>(question: string, isFixed: boolean, ask: () => Promise<T>): Promise<T> {
+    const name = digestText(question).slice(0, 32);
+    this.want(name);
+    const kept = await this.get(name);
+    const parse = (bytes: Uint8Array): T => JSON.parse(new TextDecoder().decode(bytes))[0];
+    if (kept && isFixed) return parse(kept);
+    try {
+      const answer = await ask();
+      await this.put([[name, new TextEncoder().encode(JSON.stringify([answer]))]]);
+      return answer;
+    } catch (error) {
+      if (kept && (error as { code?: string }).code === "hub_unreachable") return parse(kept);
+      throw error;
+    }
+  }
+}

@@ -1,0 +1,88 @@
+import type { Graph } from "../graph/graph.js";
+import type { ModelReference } from "../host/host.js";
+import type { Model } from "../models/model.js";
+import type { ExecutionPlan } from "../plan/execution-plan.js";
+import { type AotCacheOptions, HostedAotCache } from "../planner/aot-cache.js";
+import { choose, type PlanChoice } from "../validate/choose.js";
+import type { DevicePolicy } from "../validate/policy.js";
+import { type ValidatedPlan, type ValidateOptions, validate } from "../validate/validated.js";
+import { host } from "./current-host.js";
+import { HostedGraphDevices } from "./graphs/graph-devices.js";
+import type { GraphSession } from "./graphs/graph-session.js";
+import { HostedJitRuntime, type JitConfig } from "./graphs/jit-runtime.js";
+import type { GraphOptions } from "./graphs/open-graph.js";
+import { type LoadGraphOptions, type LoadOptions, load, loadGraph as loadHostedGraph, open } from "./load.js";
+import type { OpenOptions } from "./placement.js";
+import type { Session } from "./session.js";
+
+/** Validates a plan (a file's path, or an `ExecutionPlan`) against this machine, and loads its model. */
+export function loadModel(plan: ExecutionPlan | string, options: LoadOptions = {}): Promise<Session> {
+  return load(host, plan, options);
+}
+
+/** As `loadModel`, for a tensor graph, or with `training`, for a language model too. */
+export function loadGraph(plan: ExecutionPlan | string, options: LoadGraphOptions = {}): Promise<GraphSession> {
+  return loadHostedGraph(host, plan, options);
+}
+
+/** Runs the structure and device stages, and with `model` the model stage. Rejects with a `PlanError` if the plan is refused. */
+export function validatePlan(plan: ExecutionPlan | string, options: ValidateOptions = {}): Promise<ValidatedPlan> {
+  return validate(host, plan, options);
+}
+
+/** Loads a model on this machine. `model` defaults to the one that the plan was validated with, else the plan's own. */
+export function openSession(validated: ValidatedPlan, graph: Graph, options?: GraphOptions): Promise<GraphSession>;
+export function openSession(
+  validated: ValidatedPlan,
+  model: string | ModelReference | Model | undefined,
+  options: GraphOptions & Required<Pick<GraphOptions, "training">>,
+): Promise<GraphSession>;
+export function openSession(
+  validated: ValidatedPlan,
+  model?: string | ModelReference | Model,
+  options?: OpenOptions,
+): Promise<Session>;
+export function openSession(
+  validated: ValidatedPlan,
+  model?: string | ModelReference | Model | Graph,
+  options: GraphOptions = {},
+): Promise<Session | GraphSession> {
+  return open(host, validated, model, options);
+}
+
+/** The first of these plans that this machine can run, found from headers alone. Rejects with every plan's faults if none. */
+export function choosePlan(
+  plans: readonly (ExecutionPlan | string)[],
+  options: ValidateOptions = {},
+): Promise<PlanChoice> {
+  return choose(host, plans, options);
+}
+
+/** One graph, compiled for each device when it is first needed there. */
+export class GraphDevices extends HostedGraphDevices {
+  /** Takes the graph as it stands. The environment's PLANRUN_ variables narrow and reorder `policy`. */
+  static async create(graph: Graph, policy: DevicePolicy = {}): Promise<GraphDevices> {
+    return new GraphDevices(host, await HostedGraphDevices.survey(host), graph, policy);
+  }
+
+  /** With the environment's lists as its `policy`. */
+  static async fromEnv(graph: Graph): Promise<GraphDevices> {
+    const machine = await HostedGraphDevices.survey(host);
+    const { allow, deny, prefer } = machine.steering ?? {};
+    return new GraphDevices(host, machine, graph, { allow, deny, prefer });
+  }
+}
+
+/** Executes compiled kernels on one device, and counts what that takes. */
+export class JitRuntime extends HostedJitRuntime {
+  constructor(config: JitConfig = {}) {
+    super(host, config);
+  }
+}
+
+/** Keeps compiled Programs in a folder, by default in planrun's cache. No fault of the folder or its files fails a compile. */
+export class AotCache extends HostedAotCache {
+  constructor(directory?: string, options: AotCacheOptions = {}) {
+    super(host, directory, options);
+  }
+}

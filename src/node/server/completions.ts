@@ -1,0 +1,46 @@
+import type { ReplyChunk } from "../../engine/generation/reply.js";
+import type { ModelSession } from "../../engine/session.js";
+import { answer, type Call, tokenEntry } from "./answer.js";
+import { parseBody, unsupported } from "./http.js";
+import { completionSchema, optionsOf } from "./requests.js";
+
+/** OpenAI's, for a plan that states none. */
+const DEFAULT_MAX_TOKENS = 16;
+
+export function complete(session: ModelSession, call: Call): Promise<void> {
+  const body = parseBody(completionSchema, call.body);
+  const isList = Array.isArray(body.prompt) && body.prompt.some((item) => typeof item !== "number");
+  if (isList && body.prompt.length > 1) unsupported("prompt", "is supported only as one prompt");
+  const prompt = (isList ? body.prompt[0] : body.prompt) as string | number[];
+  const logprobs = body.logprobs ?? undefined;
+  const maxTokens = session.prompter.statedMaxTokens ?? DEFAULT_MAX_TOKENS;
+  const reply = session.generate(prompt, { maxTokens, ...optionsOf(body), logprobs, signal: call.signal });
+
+  const seen: (ReplyChunk & { readonly offset: number })[] = [];
+  let text = "";
+  const spelt = (token: number): string => tokenEntry(session, token, 0).token;
+  const logprobsOf = (chunks: typeof seen): object | null =>
+    logprobs === undefined
+      ? null
+      : {
+          tokens: chunks.map(({ token }) => spelt(token)),
+          token_logprobs: chunks.map(({ logprob }) => logprob),
+          top_logprobs: chunks.map(({ top = [] }) =>
+            Object.fromEntries(top.toReversed().map(({ token, logprob }) => [spelt(token), logprob])),
+          ),
+          text_offset: chunks.map(({ offset }) => offset),
+        };
+  return answer(call, body, reply, {
+    object: "text_completion",
+    chunkObject: "text_completion",
+    stream(chunk) {
+      seen.push({ ...chunk, offset: text.length });
+      text += chunk.text;
+      return { text: chunk.text, logprobs: logprobsOf(seen.slice(-1)) };
+    },
+    finish: (finish_reason) => ({
+      last: { text: "", finish_reason },
+      whole: { text, logprobs: logprobsOf(seen), finish_reason },
+    }),
+  });
+}

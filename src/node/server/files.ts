@@ -1,0 +1,66 @@
+import { readdirSync } from "node:fs";
+import { readFile } from "node:fs/promises";
+import type { IncomingMessage, ServerResponse } from "node:http";
+import { extname } from "node:path";
+import { pipeline } from "node:stream/promises";
+import { urlPathOf } from "../../host/model-names.js";
+import { fileNamesOf, type ModelSource } from "../../models/model.js";
+import { packagePath } from "../package.js";
+import { HttpError } from "./http.js";
+
+/** The playground's files, and the model's for a playground that runs it in the tab. */
+
+const TYPES: Readonly<Record<string, string>> = { ".html": "text/html", ".js": "text/javascript", ".css": "text/css" };
+
+/** The isolation is what lets a page share memory between threads. */
+export const PAGE_HEADERS = {
+  "content-security-policy":
+    "default-src 'self'; script-src 'self' 'wasm-unsafe-eval'; style-src 'self' 'unsafe-inline'; img-src data:; connect-src *; base-uri 'none'; frame-ancestors 'none'",
+  "cross-origin-opener-policy": "same-origin",
+  "cross-origin-embedder-policy": "require-corp",
+};
+
+/** By the path of its URL, so that no request names a file. */
+export function pageFiles(): Map<string, (response: ServerResponse) => Promise<void>> {
+  const names = readdirSync(packagePath("dist/web")).filter((name) => extname(name) in TYPES);
+  return new Map(
+    names.map((name) => [
+      name === "index.html" ? "/" : `/${name}`,
+      async (response) => {
+        const bytes = await readFile(packagePath(`dist/web/${name}`));
+        response
+          .writeHead(200, { ...PAGE_HEADERS, "content-type": `${TYPES[extname(name)]}; charset=utf-8` })
+          .end(bytes);
+      },
+    ]),
+  );
+}
+
+const CHUNK_BYTES = 2 ** 20;
+
+export async function sendModelFile(
+  model: ModelSource,
+  path: string,
+  request: IncomingMessage,
+  response: ServerResponse,
+): Promise<void> {
+  const name = fileNamesOf(model).find((own) => urlPathOf(own) === path);
+  const source = name === undefined ? undefined : await model.files.open(name);
+  if (!name || !source) throw new HttpError(404, "not_found", "the model has no such file");
+  const [, from, to] = /^bytes=(\d+)-(\d*)$/.exec(request.headers.range ?? "") ?? [];
+  const [start, end] = [Number(from ?? 0), Math.min(source.size, to ? Number(to) + 1 : source.size)];
+  if (from && start >= end) throw new HttpError(416, "range_invalid", "the range is not within the file");
+  response.writeHead(from ? 206 : 200, {
+    "content-type": "application/octet-stream",
+    "content-length": end - start,
+    etag: `"${(await model.files.digest(name))?.sha256}"`,
+    ...(from && { "content-range": `bytes ${start}-${end - 1}/${source.size}` }),
+  });
+  await pipeline(async function* () {
+    for (let at = start; at < end && request.method === "GET"; at += CHUNK_BYTES) {
+      const bytes = new Uint8Array(Math.min(CHUNK_BYTES, end - at));
+      await source.read(at, bytes);
+      yield bytes;
+    }
+  }, response);
+}

@@ -1,0 +1,39 @@
+import { createHash, timingSafeEqual } from "node:crypto";
+import type { IncomingMessage, ServerResponse } from "node:http";
+import { isIP } from "node:net";
+import { quote } from "../../host/text.js";
+import { HttpError } from "./http.js";
+
+export interface Access {
+  /** Names that the server may be reached by, beside localhost and its addresses. */
+  readonly hosts: readonly string[];
+  /** Other sites whose pages may call it, or "*". */
+  readonly origins: readonly string[];
+  readonly apiKey?: string;
+}
+
+/** A hostile page can point a name of its own at this machine, and would then be of the server's origin. An address it cannot. */
+export function checkHost({ headers: { host = "" } }: IncomingMessage, { hosts }: Access): void {
+  const name = /^(?:\[([^\]]+)\]|([^:]+))(?::\d+)?$/.exec(host.toLowerCase())?.slice(1).join("") ?? "";
+  if (isIP(name) || name === "localhost" || hosts.some((own) => own.toLowerCase() === name)) return;
+  throw new HttpError(403, "host_not_allowed", `the host ${quote(host)} is not allowed: see --allow-host`);
+}
+
+/** A page of any site can send a POST that it may not read the answer to, so those are refused, and not only left unread. */
+export function checkOrigin({ headers }: IncomingMessage, response: ServerResponse, { origins }: Access): void {
+  const { origin, host } = headers;
+  if (origin === undefined || origin.replace(/^https?:\/\//, "") === host) return;
+  if (!origins.includes(origin) && !origins.includes("*"))
+    throw new HttpError(403, "origin_not_allowed", `the origin ${quote(origin)} is not allowed: see --allow-origin`);
+  response.setHeader("access-control-allow-origin", origin).setHeader("vary", "origin");
+  response.setHeader("access-control-allow-headers", headers["access-control-request-headers"] ?? "");
+  response.setHeader("access-control-expose-headers", "x-request-id, retry-after, content-range, etag");
+}
+
+export function checkKey({ headers: { authorization = "" } }: IncomingMessage, { apiKey }: Access): void {
+  if (apiKey === undefined) return;
+  const [given, own] = [/^Bearer +(.*)$/i.exec(authorization)?.[1] ?? "", apiKey].map((key) =>
+    createHash("sha256").update(key).digest(),
+  );
+  if (!timingSafeEqual(given, own)) throw new HttpError(401, "invalid_api_key", "the API key is missing or wrong");
+}

@@ -1,0 +1,142 @@
+import { z } from "zod/v3";
+import { MAX_TOP_LOGPROBS } from "../../engine/generation/logprobs.js";
+import type { GenerateOptions } from "../../engine/generation/settings.js";
+import { unsupported } from "./http.js";
+
+/** The bodies that the server takes. A key that is not here is refused. */
+
+const strict = <Shape extends z.ZodRawShape>(shape: Shape) => z.object(shape).strict();
+const integer = z.number().int();
+const topCount = integer.min(0).max(MAX_TOP_LOGPROBS).nullish();
+const flag = z.boolean().nullish();
+const json = z.record(z.unknown());
+
+/** Clients often spell these out at the value that does nothing, which is the only one that is taken. */
+const NEUTRAL: Readonly<Record<string, unknown>> = {
+  n: 1,
+  best_of: 1,
+  frequency_penalty: 0,
+  presence_penalty: 0,
+  logit_bias: {},
+  echo: false,
+  store: false,
+  suffix: "",
+};
+
+const common = {
+  ...(Object.fromEntries(Object.keys(NEUTRAL).map((key) => [key, z.unknown()])) as object),
+  model: z.string().nullish(),
+  user: z.string().nullish(),
+  max_tokens: integer.min(1).nullish(),
+  temperature: z.number().min(0).nullish(),
+  top_p: z.number().min(0).max(1).nullish(),
+  top_k: integer.min(0).nullish(),
+  min_p: z.number().min(0).max(1).nullish(),
+  repetition_penalty: z.number().gt(0).nullish(),
+  stop: z.union([z.string(), z.array(z.string().max(1024)).max(64)]).nullish(),
+  seed: integer.safe().nullish(),
+  ignore_eos: flag,
+  stream: flag,
+  stream_options: strict({ include_usage: flag }).nullish(),
+  response_format: z
+    .discriminatedUnion("type", [
+      strict({ type: z.literal("text") }),
+      strict({ type: z.literal("json_object") }),
+      strict({
+        type: z.literal("json_schema"),
+        json_schema: strict({
+          name: z.string().nullish(),
+          description: z.string().nullish(),
+          strict: flag,
+          schema: json,
+        }),
+      }),
+    ])
+    .nullish(),
+};
+
+const tokens = z.array(integer);
+
+export const completionSchema = strict({
+  ...common,
+  prompt: z.union([z.string(), tokens, z.array(z.string()), z.array(tokens)]),
+  logprobs: topCount,
+});
+
+const named = { type: z.literal("function") };
+
+/** A client sends back the messages that it was given, with whatever it has added to them. */
+const message = z.object({
+  role: z.enum(["system", "developer", "user", "assistant", "tool"]),
+  content: z.union([z.string(), z.array(z.object({ type: z.string(), text: z.string().optional() }))]).nullish(),
+  name: z.string().nullish(),
+  tool_call_id: z.string().nullish(),
+  tool_calls: z
+    .array(
+      z.object({
+        id: z.string().optional(),
+        ...named,
+        function: z.object({ name: z.string(), arguments: z.string() }),
+      }),
+    )
+    .nullish(),
+  reasoning_content: z.string().nullish(),
+  audio: z.null().optional(),
+  function_call: z.null().optional(),
+});
+
+export const chatSchema = strict({
+  ...common,
+  messages: z.array(message).min(1),
+  max_completion_tokens: common.max_tokens,
+  logprobs: flag,
+  top_logprobs: topCount,
+  tools: z
+    .array(
+      strict({
+        ...named,
+        function: strict({
+          name: z.string().min(1),
+          description: z.string().nullish(),
+          parameters: json.optional(),
+          strict: flag,
+        }),
+      }),
+    )
+    .nullish(),
+  tool_choice: z
+    .union([z.enum(["none", "auto", "required"]), strict({ ...named, function: strict({ name: z.string() }) })])
+    .nullish(),
+  parallel_tool_calls: flag,
+  chat_template_kwargs: json.nullish(),
+});
+
+export type CommonBody = z.output<z.ZodObject<typeof common>>;
+export type ChatBody = z.output<typeof chatSchema>;
+
+export function optionsOf(body: CommonBody): GenerateOptions {
+  for (const [key, neutral] of Object.entries(NEUTRAL)) {
+    const value = (body as Record<string, unknown>)[key] ?? neutral;
+    if (JSON.stringify(value) !== JSON.stringify(neutral))
+      unsupported(key, `is supported only as ${JSON.stringify(neutral)}`);
+  }
+  const { response_format: format, seed, top_p } = body;
+  const options: Record<string, unknown> = {
+    maxTokens: body.max_tokens,
+    temperature: body.temperature,
+    // The least mass is the best token's alone.
+    ...(top_p === 0 ? { topK: 1 } : { topP: top_p, topK: body.top_k }),
+    minP: body.min_p,
+    repetitionPenalty: body.repetition_penalty,
+    stop: body.stop,
+    seed: typeof seed === "number" && seed < 0 ? 2 ** 53 + seed : seed,
+    ignoreEos: body.ignore_eos,
+    jsonSchema:
+      format?.type === "json_schema"
+        ? format.json_schema.schema
+        : format?.type === "json_object"
+          ? { type: "object" }
+          : null,
+  };
+  return Object.fromEntries(Object.entries(options).filter(([, value]) => value !== null && value !== undefined));
+}

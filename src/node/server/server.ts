@@ -1,0 +1,221 @@
+import { createServer, type IncomingMessage, type ServerResponse } from "node:http";
+import type { AddressInfo } from "node:net";
+import { join } from "node:path";
+import { messageOf, PlanrunError } from "../../host/errors.js";
+import type { ModelSource } from "../../models/model.js";
+import { reasonOf, saveFile } from "../files.js";
+import type { Call } from "./answer.js";
+import { pageFiles, sendModelFile } from "./files.js";
+import { type Access, checkHost, checkKey, checkOrigin } from "./guard.js";
+import { errorBody, HttpError, httpErrorOf, readJson, sendEvent, sendJson } from "./http.js";
+import { Metrics } from "./metrics.js";
+
+/** A loaded model, as the server needs it. */
+export interface Service {
+  readonly name: string;
+  readonly model: ModelSource;
+  /** How many calls it runs at once. */
+  readonly width: number;
+  /** By path. A model has those of its own kind. */
+  readonly handlers: Readonly<Record<string, (call: Call) => Promise<void>>>;
+  describe(): Promise<object>;
+}
+
+export interface ServerSettings extends Access {
+  readonly maxBodyBytes: number;
+  /** The most requests that wait for a slot. */
+  readonly maxQueue: number;
+  readonly recordDir?: string;
+  readonly shareModel?: boolean;
+  onFault(message: string): void;
+}
+
+const ID_PREFIXES: Readonly<Record<string, string>> = {
+  "/v1/chat/completions": "chatcmpl",
+  "/v1/completions": "cmpl",
+  "/v1/embeddings": "embd",
+};
+
+/** In milliseconds. A body that trickles in holds a place in the queue. */
+const REQUEST_TIMEOUT = 60_000;
+
+type Handler = (request: IncomingMessage, response: ServerResponse) => unknown;
+
+/** It listens while the model loads, and requests that need the model wait for it. */
+export class ApiServer {
+  readonly #settings: ServerSettings;
+  readonly #http = createServer(
+    { requestTimeout: REQUEST_TIMEOUT },
+    (request, response) => void this.#handle(request, response),
+  );
+  readonly #metrics = new Metrics(() => {
+    const running = Math.min(this.#calls.size, this.#loaded?.width ?? 0);
+    return { running, waiting: this.#calls.size - running };
+  });
+  readonly #pages = pageFiles();
+  readonly #calls = new Map<AbortController, Promise<unknown>>();
+  readonly #created = Math.floor(Date.now() / 1000);
+  readonly #service: Promise<Service>;
+  #loaded: Service | undefined;
+  #isDraining = false;
+  #lastFault: string | undefined;
+
+  constructor(settings: ServerSettings, service: Promise<Service>) {
+    this.#settings = settings;
+    this.#service = service;
+    service.then(
+      (loaded) => {
+        this.#loaded = loaded;
+      },
+      () => {},
+    );
+  }
+
+  /** Gives its URL. */
+  listen(host: string, port: number): Promise<string> {
+    return new Promise((resolve, reject) => {
+      this.#http.once("error", (cause) =>
+        reject(new PlanrunError("input_invalid", `cannot listen on ${host}:${port}: ${reasonOf(cause)}`, { cause })),
+      );
+      this.#http.listen(port, host, () =>
+        resolve(`http://${host.includes(":") ? `[${host}]` : host}:${(this.#http.address() as AddressInfo).port}`),
+      );
+    });
+  }
+
+  /** Refuses new work, lets what it has taken finish for this long, and closes. */
+  async drain(milliseconds: number): Promise<void> {
+    this.#isDraining = true;
+    const deadline = setTimeout(() => {
+      for (const controller of this.#calls.keys())
+        controller.abort(new HttpError(503, "shutting_down", "the server has shut down"));
+      setTimeout(() => this.#http.closeAllConnections(), 1000).unref();
+    }, milliseconds);
+    await Promise.allSettled(this.#calls.values());
+    clearTimeout(deadline);
+    await new Promise((closed) => this.#http.close(closed).closeAllConnections());
+  }
+
+  async #handle(request: IncomingMessage, response: ServerResponse): Promise<void> {
+    const path = (request.url ?? "").split("?")[0];
+    const [route, method, handler] = this.#route(path);
+    let failure: number | undefined;
+    response.setHeader("x-content-type-options", "nosniff").on("close", () =>
+      this.#metrics.requests.inc({
+        route,
+        status: response.writableFinished ? (failure ?? response.statusCode) : 499,
+      }),
+    );
+    try {
+      checkHost(request, this.#settings);
+      checkOrigin(request, response, this.#settings);
+      if (request.method === "OPTIONS")
+        return void response.writeHead(204, { allow: method, "access-control-allow-methods": method }).end();
+      if (!["page", "/health", "/ready"].includes(route)) checkKey(request, this.#settings);
+      if (!handler) throw new HttpError(404, "not_found", "there is no such route");
+      if (method !== (request.method === "HEAD" ? "GET" : request.method)) {
+        response.setHeader("allow", method);
+        throw new HttpError(405, "method_not_allowed", `this route takes ${method}`);
+      }
+      await handler(request, response);
+    } catch (caught) {
+      if (response.destroyed) return;
+      const error = httpErrorOf(caught);
+      failure = error.status;
+      if (failure === 500) this.#settings.onFault(messageOf(caught));
+      if (["all_devices_failed", "device_lost", "rank_failed"].includes(error.code)) this.#lastFault = error.message;
+      if (response.headersSent) {
+        if (method === "POST") sendEvent(response, errorBody(error));
+        return void (method === "POST" ? response.end() : response.destroy());
+      }
+      if (failure === 429 || failure === 503) response.setHeader("retry-after", 1);
+      sendJson(response, failure, errorBody(error));
+    }
+  }
+
+  #route(path: string): [route: string, method: string, handler?: Handler] {
+    if (Object.hasOwn(ID_PREFIXES, path))
+      return [path, "POST", (request, response) => this.#call(path, request, response)];
+    const page = this.#pages.get(path);
+    if (page) return ["page", "GET", (_, response) => page(response)];
+    if (this.#settings.shareModel && path.startsWith("/model/"))
+      return [
+        "/model",
+        "GET",
+        async (request, response) =>
+          sendModelFile((await this.#service).model, path.slice("/model/".length), request, response),
+      ];
+    const card = async (): Promise<{ id: string }> => ({
+      id: (await this.#service).name,
+      ...{ object: "model", created: this.#created, owned_by: "planrun" },
+    });
+    const json = (route: string, body: () => Promise<object> | object): [string, string, Handler] => [
+      route,
+      "GET",
+      async (_, response) => sendJson(response, 200, await body()),
+    ];
+    switch (path) {
+      case "/health":
+      case "/ready":
+        return json(path, () => {
+          const reason =
+            this.#lastFault ??
+            (path === "/ready" && (this.#isDraining ? "it is shutting down" : !this.#loaded && "the model is loading"));
+          if (reason) throw new HttpError(503, "unavailable", reason);
+          return { status: "ok" };
+        });
+      case "/metrics":
+        return [
+          path,
+          "GET",
+          async (_, response) =>
+            response
+              .setHeader("content-type", this.#metrics.registry.contentType)
+              .end(await this.#metrics.registry.metrics()),
+        ];
+      case "/plan":
+        return json(path, async () => ({
+          ...(await (await this.#service).describe()),
+          shares_model: this.#settings.shareModel ?? false,
+        }));
+      case "/v1/models":
+        return json(path, async () => ({ object: "list", data: [await card()] }));
+    }
+    if (!path.startsWith("/v1/models/")) return ["other", "GET"];
+    return json("/v1/models", async () => {
+      const own = await card();
+      if ([own.id, encodeURIComponent(own.id)].includes(path.slice("/v1/models/".length))) return own;
+      throw new HttpError(404, "model_not_found", `this server has only the model ${own.id}`);
+    });
+  }
+
+  async #call(path: string, request: IncomingMessage, response: ServerResponse): Promise<void> {
+    const { maxQueue, maxBodyBytes, recordDir } = this.#settings;
+    if (this.#isDraining) throw new HttpError(503, "shutting_down", "the server is shutting down");
+    if (this.#calls.size >= (this.#loaded?.width ?? 1) + maxQueue)
+      throw new HttpError(429, "queue_full", `every slot is busy, and ${maxQueue} requests are waiting`);
+    const controller = new AbortController();
+    const closed = new Promise((done) => response.once("close", done));
+    this.#calls.set(controller, closed);
+    void closed.then(() => {
+      this.#calls.delete(controller);
+      controller.abort();
+    });
+    const id = `${ID_PREFIXES[path]}-${crypto.randomUUID().replaceAll("-", "")}`;
+    response.setHeader("x-request-id", id);
+    const [onFirstToken, onEnd] = [this.#metrics.firstToken.startTimer(), this.#metrics.duration.startTimer()];
+    const body = await readJson(request, maxBodyBytes);
+    const { name, handlers } = await this.#service;
+    if (!handlers[path])
+      throw new HttpError(400, "unsupported_model", `${name} serves only ${Object.keys(handlers).join(" and ")}`);
+    await handlers[path]({
+      ...{ id, model: name, body, response, signal: controller.signal, onFirstToken },
+      onResult: async (result) => {
+        onEnd();
+        this.#metrics.count(result);
+        if (recordDir !== undefined)
+          await saveFile(join(recordDir, `${id}.json`), `${JSON.stringify(result.record)}\n`);
+      },
+    });
+  }
+}

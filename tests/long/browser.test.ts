@@ -1,0 +1,261 @@
+import { cpSync, readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { chromium } from "playwright-core";
+import { build, createServer, preview } from "vite";
+import { afterAll, describe, expect, it } from "vitest";
+import { PAGE_HEADERS } from "../../src/node/server/files.js";
+import { chromiumPath } from "../support/chromium.mjs";
+import { CPU } from "../support/devices.js";
+import { expectedOf, familyPath } from "../support/families.js";
+import { mockHub } from "../support/hub.js";
+import {
+  editedModel,
+  GREEDY,
+  modelPath,
+  planFile,
+  planText,
+  scratchTree,
+  withKeys,
+  withModel,
+} from "../support/models.js";
+import { checkpoint, DENSE, PROMPT } from "../support/residency.js";
+import { serve } from "../support/server.mjs";
+
+const SOFTWARE = { backend: "webgpu", device: "software:0" };
+const browser = await chromium.launch({
+  executablePath: chromiumPath(),
+  args: [
+    "--enable-unsafe-webgpu",
+    "--use-webgpu-adapter=swiftshader",
+    "--disable-quic",
+    "--disable-background-networking",
+  ],
+});
+const closers = [() => browser.close()];
+afterAll(async () => {
+  for (const close of closers) await close();
+});
+
+/** A page with storage of its own. Whatever it throws, or its policy blocks, is in `faults`. */
+async function visit(url) {
+  const page = await (await browser.newContext({ viewport: { width: 1200, height: 1100 } })).newPage();
+  const faults = [];
+  page.on("pageerror", ({ message }) => faults.push(message));
+  page.on("console", (message) => /Content Security Policy/.test(message.text()) && faults.push(message.text()));
+  await page.goto(url);
+  return { page, faults };
+}
+
+describe("an app that Vite builds", async () => {
+  const root = scratchTree({
+    "index.html": '<!doctype html><link rel="icon" href="data:,"><script type="module" src="main.js"></script>',
+    "main.js": 'import * as planrun from "planrun"; window.planrun = planrun;',
+    "package.json": '{ "type": "module", "dependencies": { "planrun": "*" } }',
+    "public/plans/base/all.yaml": "schema_version: 4\nmodel: ../../llama.gguf\nlimits: { context_tokens: 64 }",
+    ...Object.fromEntries(
+      [CPU, SOFTWARE].map((device) => [
+        `public/plans/${device.backend}.json`,
+        JSON.stringify({ extends: "base/all.yaml", device, limits: device === CPU ? { threads: 2 } : {} }),
+      ]),
+    ),
+  });
+  for (const name of ["package.json", "dist/web"])
+    cpSync(name, join(root, "node_modules/planrun", name), { recursive: true });
+  cpSync(familyPath("llama.gguf"), join(root, "public/llama.gguf"));
+  const [, example] = /```js browser\n([^`]*)```/.exec(readFileSync("docs/browser.md", "utf8"));
+  writeFileSync(join(root, "main.js"), `\nwindow.example = () => import("./example.js");`, { flag: "a" });
+  writeFileSync(join(root, "example.js"), example);
+  cpSync("plans/default.yaml", join(root, "public/plans/default.yaml"));
+  const large = checkpoint({ ...DENSE, hidden: 128, mlp: 512 });
+  for (const name of ["one", "two"]) cpSync(large, join(root, "public", name), { recursive: true });
+  const settings = { root, configFile: false, logLevel: "error" };
+  await build(settings);
+  const started = async (server) => {
+    closers.push(() => server.close());
+    return server.resolvedUrls.local[0];
+  };
+  const where = { host: "127.0.0.1", port: 0 };
+  const isolated = await started(await preview({ ...settings, preview: { ...where, headers: PAGE_HEADERS } }));
+  const developing = await started(await (await createServer({ ...settings, server: where })).listen());
+  const { prompt, greedy } = expectedOf("llama.gguf");
+
+  async function run(page, load, plan, tokens, { settings: own = {}, text } = {}) {
+    await page.waitForFunction(() => window.planrun);
+    const inPage = async (given) => {
+      planrun.configureBrowser(given.own);
+      const notices = [];
+      const session = await planrun[given.load](given.plan ?? planrun.ExecutionPlan.parse(given.text), {
+        onNotice: (notice) => notices.push(notice),
+      });
+      const reply = session.generate(given.tokens, { temperature: 0, ignoreEos: true, maxTokens: given.count });
+      const streamed = [];
+      for await (const { token } of reply) streamed.push(token);
+      const { device, record } = await reply.result;
+      await session.dispose();
+      return { streamed, device, notices, files: record.model.files };
+    };
+    return page.evaluate(inPage, { load, plan, text, tokens, own, count: greedy.length });
+  }
+
+  it.each([CPU, SOFTWARE].flatMap((device) => ["loadModelInWorker", "loadModel"].map((load) => [load, device])))(
+    "%s gives transformers' tokens on %j, under a policy with no eval",
+    async (load, device) => {
+      const { page, faults } = await visit(isolated);
+      expect(await run(page, load, `plans/${device.backend}.json`, prompt)).toMatchObject({
+        streamed: greedy,
+        device,
+        notices: [],
+      });
+      expect(faults).toEqual([]);
+    },
+  );
+
+  it("runs the example of the docs", async () => {
+    const tiny = editedModel("llama-tied", { "config.json": withKeys({ max_position_embeddings: 2048 }) });
+    const hub = await mockHub(tiny, "HuggingFaceTB/SmolLM2-135M-Instruct");
+    closers.push(hub.close);
+    const { page } = await visit(isolated);
+    await page.waitForFunction(() => window.example);
+    await page.evaluate(async (hubEndpoint) => {
+      planrun.configureBrowser({ hubEndpoint });
+      await window.example();
+    }, hub.url);
+    expect((await page.textContent("body")).length).toBeGreaterThan(10);
+  });
+
+  it("runs under the development server too, on one thread since it is not isolated", async () => {
+    const { page } = await visit(developing);
+    expect(await run(page, "loadModelInWorker", "plans/cpu.json", prompt)).toMatchObject({
+      streamed: greedy,
+      notices: [expect.stringMatching(/one thread/)],
+    });
+  });
+
+  it("passes errors, aborts and a reader that leaves through the worker", async () => {
+    const { page } = await visit(isolated);
+    await page.waitForFunction(() => window.planrun);
+    const outcomes = await page.evaluate(async () => {
+      const refused = await planrun
+        .loadModelInWorker("plans/absent.yaml")
+        .catch((error) => error instanceof planrun.PlanError && error.diagnostics[0].code);
+      const session = await planrun.loadModelInWorker("plans/webgpu.json");
+      const [controller, options] = [new AbortController(), { ignoreEos: true }];
+      const [aborted, left] = [
+        session.generate([1], { ...options, signal: controller.signal }),
+        session.generate([1], options),
+      ];
+      controller.abort(new Error("mine"));
+      for await (const _ of left) break;
+      const codeOf = (reply) =>
+        reply.result.then(
+          ({ finish_reason }) => finish_reason,
+          (error) => error.code ?? error.message,
+        );
+      const codes = await Promise.all([aborted, left, session.generate([1e9])].map(codeOf));
+      await session.dispose();
+      return [refused, ...codes, await codeOf(session.generate([1]))];
+    });
+    expect(outcomes).toEqual(["file_unreadable", "mine", "cancelled", "input_invalid", "disposed"]);
+  });
+
+  it("takes a model from a hub by ranges, and then from its cache, even with the hub gone", async () => {
+    const hub = await mockHub(large);
+    const { page } = await visit(isolated);
+    const text = planText({ device: CPU, model: "acme/tiny" });
+    const { tokens, record } = await withModel(
+      large,
+      { device: CPU },
+      (session) => session.generate(PROMPT, { ...GREEDY, maxTokens: greedy.length }).result,
+    );
+    const load = async () =>
+      expect(
+        await run(page, "loadModelInWorker", undefined, PROMPT, { text, settings: { hubEndpoint: hub.url } }),
+      ).toMatchObject({ streamed: tokens, files: record.model.files });
+    await load();
+    expect(hub.log.filter(({ origin, range }) => origin === "storage" && !range)).toEqual([]);
+    hub.log.length = 0;
+    await load();
+    expect(hub.log.filter(({ url }) => !url.startsWith("/api/"))).toEqual([]);
+    await hub.close();
+    await load();
+  });
+
+  it("keeps its cache under the cap, and runs a model that is larger", async () => {
+    const { page } = await visit(isolated);
+    const size = readFileSync(join(large, "model.safetensors")).length;
+    const cached = () =>
+      page.evaluate(async () => {
+        const responses = await (await caches.open("planrun")).matchAll();
+        return (await Promise.all(responses.map((response) => response.blob()))).reduce(
+          (sum, blob) => sum + blob.size,
+          0,
+        );
+      });
+    const replies = [];
+    for (const [model, share] of [
+      ["one", 1.5],
+      ["two", 1.5],
+      ["one", 0.5],
+      ["two", 0],
+    ]) {
+      const text = planText({ device: CPU, model: `./${model}/` });
+      replies.push(
+        (await run(page, "loadModel", undefined, PROMPT, { text, settings: { cacheBytes: share * size } })).streamed,
+      );
+      expect((await cached()) / size).toSatisfy((own) => own <= share && own >= share / 2);
+    }
+    expect(replies).toEqual(Array(4).fill(replies[0]));
+  });
+});
+
+it("the playground checks, explains and chats, and shows all text as text", async () => {
+  const markup = "<img src=x onerror=alert(1)>";
+  const keys = { model: modelPath("llama-tied"), device: CPU, generation: { temperature: 0, max_tokens: 24 } };
+  const expected = await withModel(
+    keys.model,
+    keys,
+    async (session) => (await session.chat([{ role: "user", content: markup }]).result).text,
+  );
+  const server = await serve(planFile(keys), ["--share-model"]);
+  closers.push(server.stop);
+  const { page, faults } = await visit(server.url);
+  const textOf = (selector) => page.locator(selector).last().textContent();
+  const until = (selector, text) => page.locator(selector, { hasText: text }).waitFor({ timeout: 60_000 });
+  const shot = (name) =>
+    process.env.PLANRUN_TEST_SCREENSHOTS &&
+    page.screenshot({ path: join(process.env.PLANRUN_TEST_SCREENSHOTS, `${name}.png`) });
+
+  await until("#diagnostics", "The structure is valid");
+  for (const [where, status] of [
+    ["server", "Ran on the server"],
+    ["tab", "Ran in this tab, on cpu"],
+  ]) {
+    await page.click("#clear");
+    await page.selectOption("#where", where);
+    await page.fill("#message", markup);
+    await page.click("#send");
+    await until("#status", status);
+    expect([await textOf(".user"), await textOf(".assistant")]).toEqual([markup, expected]);
+  }
+  await page.click("#explain");
+  await page.frameLocator("#pictures").locator("h1", { hasText: "In this browser" }).waitFor();
+  expect(await page.frameLocator("#pictures").locator("svg").count()).toBe(3);
+  await shot("chat");
+
+  const event = JSON.stringify({ choices: [{ delta: { content: markup } }] });
+  await page.route("**/chat/completions", (route) => route.fulfill({ body: `data: ${event}\n\ndata: [DONE]\n\n` }));
+  await page.selectOption("#where", "server");
+  await page.fill("#message", "again");
+  await page.click("#send");
+  await until(".assistant", markup);
+  await page.fill(
+    "#plan",
+    `schema_version: 4\ndevice: { backend: cpu, device: "cpu:0" }\n"${markup}": 1\nlimits: { bach: 2 }`,
+  );
+  expect(await textOf("#diagnostics")).toSatisfy(
+    (text) => text.includes(markup) && text.includes('did you mean "batch"'),
+  );
+  expect([await page.locator("img").count(), faults]).toEqual([0, []]);
+  await page.setViewportSize({ width: 400, height: 1100 });
+  await shot("narrow");
+});
