@@ -7,6 +7,7 @@ import {
   validatePlan,
   type WorkerSession,
 } from "../src/browser/index.js";
+import { canonicalJson } from "../src/host/digest.js";
 import { messageOf } from "../src/host/errors.js";
 import { deviceName } from "../src/host/profile.js";
 import { formatBytes } from "../src/host/text.js";
@@ -113,7 +114,12 @@ async function connect(): Promise<void> {
   try {
     const served = await servedPlan(key.value);
     const model = served.shares_model ? { source: "./model/", file: served.model_file } : served.plan.model;
-    editor.value = stringify({ ...ExecutionPlan.parse(JSON.stringify(served.plan)).toJSON(), model }, { lineWidth: 0 });
+    const { schema_version, device } = served.plan;
+    const defaults: Record<string, unknown> = ExecutionPlan.fullyResident(device).toJSON();
+    const stated = Object.entries(served.plan).filter(
+      ([name, value]) => name !== "model" && canonicalJson(value) !== canonicalJson(defaults[name]),
+    );
+    editor.value = stringify({ schema_version, model, device, ...Object.fromEntries(stated) }, { lineWidth: 0 });
     show("server", `The server runs on ${deviceName(served.running.device)}.`);
     showPictures(served, "On the server");
   } catch (error) {

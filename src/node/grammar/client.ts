@@ -24,7 +24,12 @@ class GrammarThread {
   #timer: NodeJS.Timeout | undefined;
 
   constructor(vocabulary: readonly Uint8Array[]) {
-    this.#worker = new Worker(packagePath("dist/node/grammar/worker.js"), { execArgv: [], workerData: vocabulary });
+    // The library prints warnings to stdout, which is the caller's own.
+    this.#worker = new Worker(packagePath("dist/node/grammar/worker.js"), {
+      execArgv: [],
+      workerData: vocabulary,
+      stdout: true,
+    });
     this.#worker.on("error", (error) => this.#stop(messageOf(error)));
     this.#worker.on("message", (outcome: Outcome) => {
       this.#waiting.shift()?.(outcome);

@@ -97,7 +97,7 @@ function narrowed(schema: unknown, depth: number): unknown {
     ["minLength", "maxLength"],
   ])
     if (Number(result[least]) > Number(result[most])) throw new Error(`${least} is above ${most}`);
-  return result;
+  return result.pattern === undefined ? result : { ...result, minLength: undefined, maxLength: undefined };
 }
 
 /** It throws the reason if the schema has a keyword that would be ignored. */
