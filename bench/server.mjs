@@ -9,11 +9,13 @@ import { benchModel } from "./models.mjs";
 
 const ROUNDS = Number(process.argv[2] ?? 3);
 const [CLIENTS, NEW_TOKENS, PREFIX] = [8, 48, 1000];
+/** In these models, a decoded token has this many times a prefilled one's multiply-adds, since it alone passes the head. */
+const HEAD_FACTOR = 1 + (49152 * 576) / (30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536));
 let seed = 0;
 const freshPrompt = (length) => Array.from({ length }, (_, at) => 300 + ((at === 0 ? ++seed : 7 * at) % 5000));
 
 console.log(
-  "| Model | One client, tokens/s | Eight | Gain | Of prefill's rate | First token, ms | Prefix reused | Gain |\n|---|--:|--:|--:|--:|--:|--:|--:|",
+  "| Model | One client, tokens/s | Eight | Gain | Of prefill's multiply-add rate | First token, ms | Prefix reused | Gain |\n|---|--:|--:|--:|--:|--:|--:|--:|",
 );
 for (const [name, model] of [
   ["135M Q4_0", await benchModel("135M-Q4_0")],
@@ -54,7 +56,7 @@ for (const [name, model] of [
       await seconds([[...prefix, ...freshPrompt(10)]], 1),
       await seconds([[...prefix, ...freshPrompt(10)]], 1),
     ];
-    rounds.push([one, many, many / one, many / prefill, 1000 * cold, 1000 * warm, cold / warm]);
+    rounds.push([one, many, many / one, (HEAD_FACTOR * many) / prefill, 1000 * cold, 1000 * warm, cold / warm]);
   }
   console.log(
     `| ${name} | ${rounds[0].map((_, column) => median(rounds.map((round) => round[column])).toFixed(2)).join(" | ")} |`,

@@ -3,6 +3,7 @@
 import { existsSync, readFileSync } from "node:fs";
 import { fileURLToPath } from "node:url";
 import { zodToJsonSchema } from "zod-to-json-schema";
+import { graphRecordSchema } from "../dist/engine/record/graph-record.js";
 import { recordSchema } from "../dist/engine/record/schema.js";
 import { graphSchema } from "../dist/graph/document/schema.js";
 import { profileSchema } from "../dist/host/profile.js";
@@ -10,6 +11,7 @@ import { FAMILIES } from "../dist/models/families/index.js";
 import { PRE_TOKENIZERS } from "../dist/models/gguf/pre-tokenizers.js";
 import { GGUF_ENCODINGS } from "../dist/models/gguf/types.js";
 import { lockSchema } from "../dist/models/lock.js";
+import { OPERATORS } from "../dist/models/onnx/operators/index.js";
 import { ROPE_SCALINGS } from "../dist/models/rope.js";
 import { FLOAT_ENCODINGS } from "../dist/models/stored.js";
 import { writeAtomically } from "../dist/node/files.js";
@@ -78,6 +80,7 @@ ${FAMILIES.map(familyRow).join("\n")}
 | GGUF types | ${listed(GGUF_ENCODINGS.keys())} |
 | RoPE types | ${listed(ROPE_SCALINGS.keys())} |
 | GGUF pre-tokenizers | ${listed([...PRE_TOKENIZERS.keys()].sort())} |
+| [ONNX](onnx.md) operators | ${[...OPERATORS.keys()].sort().join(", ")} |
 <!-- End of the generated part. -->`;
 
 const files = {
@@ -87,10 +90,14 @@ const files = {
   "schemas/graph.schema.json": json({ title: "planrun graph", ...zodToJsonSchema(graphSchema) }),
   "schemas/lock.schema.json": json({ title: "planrun lock", ...jsonSchemaOf(lockSchema) }),
   "schemas/record.schema.json": json({ title: "planrun run record", ...jsonSchemaOf(recordSchema) }),
+  "schemas/graph-record.schema.json": json({
+    title: "planrun record of a graph's run",
+    ...jsonSchemaOf(graphRecordSchema),
+  }),
   "docs/plan-keys.md": `${NOTICE}
 # Plan keys
 
-Every key of the format. [Plans](plans.md) has the rules, and lists the settings that the engine does not honour.
+Every key of the format. [Plans](plans.md) has the rules.
 
 | Key (modes) | Meaning |
 |---|---|

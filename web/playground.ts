@@ -121,7 +121,7 @@ async function connect(): Promise<void> {
     );
     editor.value = stringify({ schema_version, model, device, ...Object.fromEntries(stated) }, { lineWidth: 0 });
     show("server", `The server runs on ${deviceName(served.running.device)}.`);
-    showPictures(served, "On the server");
+    if (served.memory) showPictures(served, "On the server");
   } catch (error) {
     editor.value ||= DEFAULT_PLAN;
     showError("server", error);

@@ -7,11 +7,19 @@ import { choose, type PlanChoice } from "../validate/choose.js";
 import type { DevicePolicy } from "../validate/policy.js";
 import { type ValidatedPlan, type ValidateOptions, validate } from "../validate/validated.js";
 import { host } from "./current-host.js";
+import type { Embedder } from "./graphs/embedder.js";
 import { HostedGraphDevices } from "./graphs/graph-devices.js";
 import type { GraphSession } from "./graphs/graph-session.js";
 import { HostedJitRuntime, type JitConfig } from "./graphs/jit-runtime.js";
 import type { GraphOptions } from "./graphs/open-graph.js";
-import { type LoadGraphOptions, type LoadOptions, load, loadGraph as loadHostedGraph, open } from "./load.js";
+import {
+  type LoadGraphOptions,
+  type LoadOptions,
+  load,
+  loadEmbedder as loadHostedEmbedder,
+  loadGraph as loadHostedGraph,
+  open,
+} from "./load.js";
 import type { OpenOptions } from "./placement.js";
 import type { Session } from "./session.js";
 
@@ -23,6 +31,11 @@ export function loadModel(plan: ExecutionPlan | string, options: LoadOptions = {
 /** As `loadModel`, for a tensor graph, or with `training`, for a language model too. */
 export function loadGraph(plan: ExecutionPlan | string, options: LoadGraphOptions = {}): Promise<GraphSession> {
   return loadHostedGraph(host, plan, options);
+}
+
+/** As `loadModel`, for a text encoder: a `bert` checkpoint, or an ONNX export of any. */
+export function loadEmbedder(plan: ExecutionPlan | string, options: LoadOptions = {}): Promise<Embedder> {
+  return loadHostedEmbedder(host, plan, options);
 }
 
 /** Runs the structure and device stages, and with `model` the model stage. Rejects with a `PlanError` if the plan is refused. */

@@ -1,13 +1,13 @@
 import { Graph } from "../graph/graph.js";
-import { PlanrunError } from "../host/errors.js";
 import type { Host, ModelReference } from "../host/host.js";
-import { isGraphModel } from "../models/kinds.js";
+import { demandGraphModel, isGraphModel } from "../models/kinds.js";
 import type { Model } from "../models/model.js";
 import { formatDiagnostic } from "../plan/diagnostic.js";
 import type { ExecutionPlan } from "../plan/execution-plan.js";
 import { demandAnyModel } from "../validate/stages.js";
 import { reportOf, type ValidatedPlan, validate } from "../validate/validated.js";
-import type { HostedGraphSession } from "./graphs/graph-session.js";
+import { type Embedder, openEmbedder } from "./graphs/embedder.js";
+import type { GraphSession } from "./graphs/graph-session.js";
 import { type GraphOptions, openGraphSession } from "./graphs/open-graph.js";
 import type { OpenOptions } from "./placement.js";
 import { type ModelSession, openModelSession, type SessionOptions } from "./session.js";
@@ -50,16 +50,25 @@ export async function loadGraph(
   host: Host,
   given: ExecutionPlan | string,
   { model, ...options }: LoadGraphOptions,
-): Promise<HostedGraphSession> {
+): Promise<GraphSession> {
   const { plan } = await validateHere(host, given, options);
   const source = model instanceof Graph ? model : await demandAnyModel(host, plan, model ?? true, options);
-  if (!(source instanceof Graph || isGraphModel(source) || options.training))
-    throw new PlanrunError(
-      "model_unsupported",
-      `${source.files.label} is a language model, and this needs a tensor graph`,
-      { hint: "use planrun generate, or loadModel" },
-    );
-  return openGraphSession(host, plan, source, options);
+  return openGraphSession(
+    host,
+    plan,
+    source instanceof Graph || options.training ? source : demandGraphModel(source),
+    options,
+  );
+}
+
+/** As `load`, for a text encoder. */
+export async function loadEmbedder(
+  host: Host,
+  given: ExecutionPlan | string,
+  { model, ...options }: LoadOptions,
+): Promise<Embedder> {
+  const { plan } = await validateHere(host, given, options);
+  return openEmbedder(host, plan, await demandAnyModel(host, plan, model ?? true, options), options);
 }
 
 /** A session of the kind that the model and the options call for. */
@@ -68,7 +77,7 @@ export async function open(
   validated: ValidatedPlan,
   given: string | ModelReference | Model | Graph | undefined,
   options: GraphOptions,
-): Promise<ModelSession | HostedGraphSession> {
+): Promise<ModelSession | GraphSession> {
   const { model } = reportOf(validated);
   const { plan } = validated;
   const choice = given ?? model ?? true;

@@ -176,6 +176,10 @@ export class GraphBuilder {
     return values.map((value) => (typeof value === "number" ? this.apply("constant", [], { value, dtype }) : value));
   }
 
+  producerOf({ id }: Tensor): { node: Node; inputs: Tensor[] } {
+    return { node: this.#nodes[id], inputs: this.#nodes[id].inputs.map((input) => this.#tensors[input]) };
+  }
+
   toJSON(): GraphData {
     return { nodes: [...this.#nodes], outputs: [...this.#outputs].map(([name, node]) => ({ name, node })) };
   }

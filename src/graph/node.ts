@@ -8,7 +8,15 @@ import type { TableRecipe } from "./table.js";
 /** Where a leaf's value comes from. */
 export type Leaf =
   /** Given with each run. Element i of a small i32 input may give its value to the dim `decides[i]`. */
-  | { readonly kind: "input"; readonly name: string; readonly decides?: readonly string[] }
+  | {
+      readonly kind: "input";
+      readonly name: string;
+      readonly decides?: readonly string[];
+      /** Its values index an axis of this size, from either end. A kernel could not refuse one that is outside it. */
+      readonly indexes?: number;
+      /** Its values are bounds, so an int64 beyond an i32 means the same as the nearest i32. */
+      readonly saturates?: boolean;
+    }
   /** Given once. The leaf may be the param's transpose, and with `firstRow`, a range of rows of that. */
   | {
       readonly kind: "param";
@@ -75,4 +83,16 @@ export function inferType(
 
 export function isMutable(leaf: Leaf): boolean {
   return leaf.kind === "state" || (leaf.kind === "param" && leaf.mutable === true);
+}
+
+/** Outputs, updates of state, exchanges and inputs are kept, and whatever those need. */
+export function liveNodes({ nodes, outputs }: GraphData): boolean[] {
+  const live = nodes.map((node) =>
+    node.op === "leaf" ? node.leaf.kind === "input" : node.op === "exchange" || opNamed(node.op).update !== undefined,
+  );
+  for (const { node } of outputs) live[node] = true;
+  for (let id = nodes.length - 1; id >= 0; id--) {
+    if (live[id]) for (const input of nodes[id].inputs) live[input] = true;
+  }
+  return live;
 }

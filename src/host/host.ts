@@ -56,6 +56,8 @@ export interface ModelFiles {
   read(name: string): Promise<Uint8Array | undefined>;
   /** A large file. Opening it downloads nothing, so headers can be checked first. */
   open(name: string): Promise<ByteSource | undefined>;
+  /** Whether a file is a link to somewhere that is neither in this folder nor beside what the file `anchor` links to. */
+  leadsOutside?(name: string, anchor: string): Promise<boolean>;
   /** How many bytes of these files are not local yet. A name that the model lacks counts for none. */
   missingBytes(names: readonly string[]): Promise<number>;
   /** Makes these files local, so that reading all of them is fast. */

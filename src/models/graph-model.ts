@@ -1,4 +1,4 @@
-import { formatShape, sameShape } from "../graph/dim.js";
+import { type DimValues, formatShape, sameShape } from "../graph/dim.js";
 import { dtypeOf } from "../graph/format.js";
 import { Graph, graphData } from "../graph/graph.js";
 import type { GraphData } from "../graph/node.js";
@@ -10,9 +10,33 @@ import { parseJsonObject } from "./json.js";
 import type { ModelSource } from "./model.js";
 import { readTensorFile } from "./tensor-file.js";
 
+export type GraphParts = Pick<GraphModel, "graph" | "params">;
+
+/** The sizes of dims, and the values of inputs. */
+export interface Decided {
+  readonly dims: DimValues;
+  readonly values: Readonly<Record<string, ArrayLike<number>>>;
+}
+
+/** A graph whose shapes cannot be kept symbolic, and so is built once some of its inputs are known. */
+export interface OpenGraph {
+  /** What it has been found to depend on so far. */
+  readonly dims: ReadonlySet<string>;
+  readonly inputs: ReadonlySet<string>;
+  relevant(given: Decided): Decided;
+  /** Nothing, if `given` lacks some of that. */
+  at(given: Decided): GraphParts | undefined;
+}
+
 /** A tensor graph whose file, and the header of whose params, have been read and checked. */
 export interface GraphModel extends ModelSource {
+  /** With `open`, it has only the inputs. */
   readonly graph: GraphData;
+  readonly open?: OpenGraph;
+  /** The dims that were made numbers to build it. */
+  readonly fixed?: readonly string[];
+  /** The outputs that the model declares as int64. */
+  readonly wideOutputs?: readonly string[];
 }
 
 /** Those of a file's tensors that are the graph's params, which they must match. */

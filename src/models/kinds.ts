@@ -10,7 +10,18 @@ export function demandLanguageModel(model: Model | GraphModel): Model {
   if (!isGraphModel(model)) return model;
   throw new PlanrunError(
     "model_unsupported",
-    `${model.chosenFile} is a tensor graph, and this needs a language model`,
-    { hint: "use planrun run, or loadGraph" },
+    `${model.chosenFile ?? model.files.label} is a tensor graph or an encoder, and this needs a language model`,
+    { hint: "use planrun run or planrun embed; or loadGraph or loadEmbedder" },
+  );
+}
+
+export function demandGraphModel(model: Model | GraphModel): GraphModel {
+  if (isGraphModel(model)) return model;
+  throw new PlanrunError(
+    "model_unsupported",
+    `${model.files.label} is a language model, and this needs a tensor graph`,
+    {
+      hint: "use planrun generate, or loadModel",
+    },
   );
 }

@@ -8,7 +8,7 @@ import { INDEX_SUFFIX, USUAL_NAMES } from "./safetensors-model.js";
 /** The file that a model's weights are in, or are found from. */
 export interface Located {
   readonly name: string;
-  readonly format: "safetensors" | "gguf" | "graph";
+  readonly format: "safetensors" | "gguf" | "graph" | "onnx";
 }
 
 const isSafetensors = (name: string): boolean => name.endsWith(".safetensors") || name.endsWith(INDEX_SUFFIX);
@@ -17,13 +17,14 @@ const isSafetensors = (name: string): boolean => name.endsWith(".safetensors") |
 async function identify(files: ModelFiles, name: string): Promise<Located> {
   if (isSafetensors(name)) return { name, format: "safetensors" };
   if (/\.gguf$/i.test(name)) return { name, format: "gguf" };
+  if (/\.onnx$/i.test(name)) return { name, format: "onnx" };
   if (/\.json$/i.test(name) && !/(^|\/)config\.json$/.test(name)) return { name, format: "graph" };
   const source = await files.open(name);
   if (!source) throw new PlanrunError("model_not_found", `${files.label} has no file ${quote(name)}`);
   if (await isGguf(source)) return { name, format: "gguf" };
   throw new PlanrunError(
     "model_unsupported",
-    `${name} is neither a safetensors nor a GGUF file, the weight formats that planrun reads`,
+    `${name} is neither a safetensors nor a GGUF file, and is not named as an ONNX one`,
   );
 }
 
@@ -51,7 +52,10 @@ export async function locateWeights(files: ModelFiles): Promise<Located> {
     if (await files.open(name)) return { name, format: "safetensors" };
   const names = await files.list();
   if (names.includes("graph.json")) return identify(files, "graph.json");
-  const candidates = candidatesAmong(names, files);
+  const own = candidatesAmong(names, files);
+  for (const name of own.length === 0 ? ["model.onnx", "onnx/model.onnx"] : [])
+    if (await files.open(name)) return identify(files, name);
+  const candidates = own.length > 0 ? own : names.filter((name) => /\.onnx$/i.test(name));
   if (candidates.length === 1) return identify(files, candidates[0]);
   if (candidates.length > 1) {
     const byTag =
@@ -62,8 +66,9 @@ export async function locateWeights(files: ModelFiles): Promise<Located> {
         : `name one as model.file${byTag}`,
     });
   }
-  const others = names.filter((name) => /\.(bin|pt|pth|onnx|h5)$/.test(name));
-  throw new PlanrunError("model_not_found", `${label} has no model.safetensors and no GGUF file`, {
-    hint: others.length > 0 ? `planrun reads safetensors and GGUF, not ${others.slice(0, 5).join(", ")}` : undefined,
+  const others = names.filter((name) => /\.(bin|pt|pth|h5)$/.test(name));
+  throw new PlanrunError("model_not_found", `${label} has no model.safetensors, and no GGUF or ONNX file`, {
+    hint:
+      others.length > 0 ? `planrun reads safetensors, GGUF and ONNX, not ${others.slice(0, 5).join(", ")}` : undefined,
   });
 }

@@ -68,7 +68,10 @@ export function fileNamesOf({ weightFiles, otherFiles }: ModelSource): string[] 
 export async function modelFrom(given: ModelFiles, gate = new FileGate()): Promise<Model | GraphModel> {
   const files = gate.around(given);
   const { name, format } = await locateWeights(files);
-  const read = { graph: readGraphModel, gguf: readGgufModel, safetensors: readSafetensorsModel }[format];
+  const read =
+    format === "onnx"
+      ? (await import("./onnx/model.js")).readOnnxModel
+      : { graph: readGraphModel, gguf: readGgufModel, safetensors: readSafetensorsModel }[format];
   return { ...(await read(files, name)), gate };
 }
 

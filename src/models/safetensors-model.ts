@@ -3,7 +3,10 @@ import { PlanrunError } from "../host/errors.js";
 import type { ModelFiles } from "../host/host.js";
 import { quote } from "../host/text.js";
 import { generationSchema } from "../plan/schema.js";
+import { configureBert, isBert } from "./encoder/bert.js";
+import { ENCODER_FILES } from "./encoder/settings.js";
 import { familyOf } from "./families/index.js";
+import type { GraphModel } from "./graph-model.js";
 import { type Json, parseWith, readJson } from "./json.js";
 import type { Model, ModelDefaults } from "./model.js";
 import { readSafetensorsHeader } from "./safetensors.js";
@@ -77,16 +80,36 @@ function readDefaults(configs: readonly Json[], generation: Json): ModelDefaults
   };
 }
 
+async function demandCheckpoint(files: ModelFiles, name: string): Promise<Checkpoint> {
+  const checkpoint = await readNamed(files, name);
+  if (checkpoint) return checkpoint;
+  throw new PlanrunError("model_not_found", `${files.label} has no file ${quote(name)}`);
+}
+
+async function readEncoder(files: ModelFiles, name: string, config: Json): Promise<GraphModel> {
+  const build = configureBert(config);
+  const checkpoint = await demandCheckpoint(files, name);
+  const weights = catalogOf(checkpoint);
+  return {
+    files,
+    graph: build(weights),
+    params: weights.params,
+    weightFiles: checkpoint.weightFiles,
+    chosenFile: files.chosenFile,
+    otherFiles: [...ENCODER_FILES, ...(name.endsWith(INDEX_SUFFIX) ? [name] : [])],
+  };
+}
+
 /** Reads a model in transformers' layout, whose weights are the file `name`, or the shards that it lists. */
-export async function readSafetensorsModel(files: ModelFiles, name: string): Promise<Model> {
+export async function readSafetensorsModel(files: ModelFiles, name: string): Promise<Model | GraphModel> {
   const configName = "config.json";
   const config = await readJson(files, configName);
   if (!config) throw new PlanrunError("model_not_found", `${files.label} has no config.json`);
+  if (isBert(config)) return readEncoder(files, name, config);
   const { family, text } = familyOf(config);
   const build = family.configure(text, text === config ? configName : `${configName}, text_config`);
   const defaults = readDefaults([config, text], (await readJson(files, "generation_config.json")) ?? {});
-  const checkpoint = await readNamed(files, name);
-  if (!checkpoint) throw new PlanrunError("model_not_found", `${files.label} has no file ${quote(name)}`);
+  const checkpoint = await demandCheckpoint(files, name);
   const weights = catalogOf(checkpoint);
   return {
     files,

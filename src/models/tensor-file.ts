@@ -4,9 +4,10 @@ import { type DType, roundUp } from "../graph/format.js";
 import { bytesOf, type LazyParam, type TensorArray } from "../graph/param.js";
 import { PlanrunError } from "../host/errors.js";
 import type { ByteSource } from "../host/host.js";
+import { clampToI32 } from "../host/numbers.js";
 import { quote } from "../host/text.js";
 import { readSafetensorsHeader, VALUE_BYTES } from "./safetensors.js";
-import type { StoredTensor, WeightFile } from "./stored.js";
+import { FLOAT_ENCODINGS, type StoredTensor, type WeightFile } from "./stored.js";
 
 /** A tensor graph's params, inputs and outputs, as safetensors. */
 
@@ -21,7 +22,9 @@ const CONVERTED = {
   BOOL: [Uint8Array, "bool"],
 } as const;
 
-function lazyTensor(name: string, { dtype, encoding, shape, source, offset }: StoredTensor): LazyParam {
+/** An int64 beyond an i32 is refused, or if it `saturates`, taken as the nearest. */
+export function lazyTensor(name: string, { dtype, shape, source, offset }: StoredTensor, saturates = false): LazyParam {
+  const encoding = FLOAT_ENCODINGS.get(dtype);
   const where = `the tensor ${quote(name)} in ${source.name}`;
   const size = VALUE_BYTES.get(dtype);
   if (!size)
@@ -42,8 +45,8 @@ function lazyTensor(name: string, { dtype, encoding, shape, source, offset }: St
       await readStored(firstRow, rows, new Uint8Array(stored));
       const values = format === "f32" ? view(Float32Array, target) : view(Int32Array, target);
       for (const [index, value] of new Stored(stored).entries()) {
-        values[index] = Number(value);
-        if (format === "i32" && values[index] !== Number(value))
+        values[index] = saturates && format === "i32" ? clampToI32(Number(value)) : Number(value);
+        if (format === "i32" && !saturates && values[index] !== Number(value))
           throw new PlanrunError("input_invalid", `${where} holds ${value}, which is beyond an i32`);
       }
     },
@@ -53,31 +56,33 @@ function lazyTensor(name: string, { dtype, encoding, shape, source, offset }: St
 /** Reads the header alone. */
 export async function readTensorFile(
   source: ByteSource,
+  saturates = (_: string): boolean => false,
 ): Promise<{ tensors: Map<string, LazyParam>; file: WeightFile }> {
   const { tensors, headerBytes } = await readSafetensorsHeader(source);
   return {
-    tensors: new Map([...tensors].map(([name, tensor]) => [name, lazyTensor(name, tensor)])),
+    tensors: new Map([...tensors].map(([name, tensor]) => [name, lazyTensor(name, tensor, saturates(name))])),
     file: { name: source.name, size: source.size, headerBytes },
   };
 }
 
 export interface TensorToSave {
   readonly name: string;
-  readonly dtype: DType;
+  readonly dtype: DType | "i64";
   readonly shape: readonly number[];
   values(): Promise<TensorArray> | TensorArray;
 }
 
 /** The bytes of a safetensors file. It holds one tensor's values at a time. */
 export async function* tensorFileBytes(tensors: readonly TensorToSave[]): AsyncGenerator<Uint8Array> {
-  // Bools last, so that every word is aligned.
-  const ordered = tensors.toSorted((a, b) => Number(a.dtype === "bool") - Number(b.dtype === "bool"));
+  // The widest first, so that every value is aligned.
+  const sizeOf = (dtype: string): number => VALUE_BYTES.get(dtype.toUpperCase()) as number;
+  const ordered = tensors.toSorted((a, b) => sizeOf(b.dtype) - sizeOf(a.dtype));
   if (tensors.some(({ name }) => name === "__metadata__"))
     throw new PlanrunError("input_invalid", 'safetensors cannot hold a tensor named "__metadata__"');
   let end = 0;
   const entries = ordered.map(({ name, dtype, shape }) => {
     const start = end;
-    end += elementCount(shape) * (dtype === "bool" ? 1 : 4);
+    end += elementCount(shape) * sizeOf(dtype);
     return [name, { dtype: dtype.toUpperCase(), shape, data_offsets: [start, end] }];
   });
   const text = new TextEncoder().encode(
@@ -87,6 +92,8 @@ export async function* tensorFileBytes(tensors: readonly TensorToSave[]): AsyncG
   new DataView(header.buffer).setBigUint64(0, BigInt(header.length - 8), true);
   header.set(text, 8);
   yield header;
-  for (const { dtype, values } of ordered)
-    yield dtype === "bool" ? Uint8Array.from(await values()) : bytesOf(await values());
+  for (const { dtype, values } of ordered) {
+    const own = await values();
+    yield dtype === "bool" ? Uint8Array.from(own) : bytesOf(dtype === "i64" ? BigInt64Array.from(own, BigInt) : own);
+  }
 }

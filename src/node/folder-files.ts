@@ -1,5 +1,5 @@
-import { readdir } from "node:fs/promises";
-import { join } from "node:path";
+import { readdir, realpath } from "node:fs/promises";
+import { dirname, join, sep } from "node:path";
 import type { ModelFiles } from "../host/host.js";
 import { containedName, MAX_SMALL_FILE_BYTES } from "../host/model-names.js";
 import { nodeDisk } from "./disk.js";
@@ -19,6 +19,12 @@ export function folderFiles(folder: string, chosenFile?: string): ModelFiles {
       (await statIfPresent(pathOf(name))) ? nodeDisk.read(pathOf(name), MAX_SMALL_FILE_BYTES) : undefined,
     open: async (name) => openFileSource(pathOf(name), name),
     digest: async (name, fresh = false) => (await import("./file-digest.js")).digestFile(pathOf(name), fresh),
+    async leadsOutside(name, anchor) {
+      const [own, root, other] = await Promise.all(
+        [pathOf(name), folder, pathOf(anchor)].map((path) => realpath(path)),
+      );
+      return !own.startsWith(join(root, sep)) && dirname(own) !== dirname(other);
+    },
     missingBytes: async () => 0,
     fetch: async () => {},
   };

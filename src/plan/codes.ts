@@ -50,6 +50,7 @@ export const CODES = {
     "The model has too few layers, heads, experts or quantization blocks for the topology, or cannot be split along that axis.",
   world_mismatch: "The topology's ranks are not as many as the launcher started.",
   unknown_dim: "`limits.dims` names a dim that the model does not have.",
+  unplanned: "An ONNX model's graph cannot be built from the plan alone, so its memory is checked only when it runs.",
   graph_invalid: "A tensor graph is malformed, or its shapes do not agree at `limits.dims`.",
   input_invalid: "A graph's params do not match it.",
   does_not_fit: "A tensor is larger than the device can bind, or `assert_fusion_clean` found a fusion turned down.",

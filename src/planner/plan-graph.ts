@@ -18,6 +18,10 @@ import { packingOf } from "./transformation.js";
 export interface GraphJob {
   readonly stage: "graph";
   readonly graph: GraphData;
+  /** Dims that the graph was built for, and so no longer has. */
+  readonly fixed?: readonly string[];
+  /** Why the graph has only its inputs so far. */
+  readonly undecided?: string;
   readonly training?: Pick<TrainingOptions, "loss" | "optimizer"> & { readonly wrt?: readonly string[] };
 }
 
@@ -49,7 +53,7 @@ export class GraphPlanner {
   readonly #pipeline: CompilePipeline;
   readonly #remember: <T>(what: unknown, compile: () => T) => T;
 
-  constructor(plan: PlanData, { graph, training }: GraphJob, device: DeviceProfile, cache?: HostedAotCache) {
+  constructor(plan: PlanData, { graph, training, undecided }: GraphJob, device: DeviceProfile, cache?: HostedAotCache) {
     const pipeline = pipelineFor(plan, device);
     const packing = packingOf(plan.weight_transformation);
     const identity = cache && [digestText(JSON.stringify(graph)), training, packing, device, pipeline, plan.topology];
@@ -68,7 +72,7 @@ export class GraphPlanner {
     this.extraRegions = training && pipeline.target.needsReadback ? [PARAM_READBACK] : [];
 
     const { dims = {} } = plan.limits;
-    const isBound = symbolsIn(graph).every((symbol) => Object.hasOwn(dims, symbol));
+    const isBound = !undecided && symbolsIn(graph).every((symbol) => Object.hasOwn(dims, symbol));
     this.roles = !isBound ? [] : training ? ["forward", this.templates.step ? "step" : "backward"] : ["forward"];
     const { regions, slots, rejectedFusions } = this.templates.forward;
     const weights: Program = {

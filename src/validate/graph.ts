@@ -39,7 +39,7 @@ export function unknownDims({ limits }: PlanData, symbols: readonly string[]): F
 }
 
 /** The part of stage 3 that holds on any device, for a tensor graph. */
-export function checkGraph(plan: PlanData, { graph, training }: GraphJob): Finding[] {
+export function checkGraph(plan: PlanData, { graph, training, fixed = [] }: GraphJob): Finding[] {
   const refused = [
     ...stated(plan, FOR_BLOCKS),
     ...(plan.device_policy?.strategy === "benchmark" ? [["device_policy", "strategy"]] : []),
@@ -47,7 +47,7 @@ export function checkGraph(plan: PlanData, { graph, training }: GraphJob): Findi
   ];
   const job = training ? "training" : "a tensor graph";
   return [
-    ...unknownDims(plan, symbolsIn(graph)),
+    ...unknownDims(plan, [...symbolsIn(graph), ...fixed]),
     ...refused.map((path) => fault("unsupported", path, `${dotted(path)} cannot be honoured for ${job}`, "remove it")),
     ...(training ? [] : stated(plan, FOR_GENERATION)).map((path) =>
       warning("no_effect", path, `${dotted(path)} has no effect on ${job}`),

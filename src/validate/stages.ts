@@ -1,10 +1,11 @@
 import type { PlanrunError } from "../host/errors.js";
 import type { Host, ModelReference, TransferOptions } from "../host/host.js";
 import { PROFILE_VERSION, type Profile } from "../host/profile.js";
+import { quote } from "../host/text.js";
 import type { GraphModel } from "../models/graph-model.js";
 import { demandLanguageModel, isGraphModel } from "../models/kinds.js";
 import type { Model } from "../models/model.js";
-import { type Diagnostic, type Finding, fault, faultOf, isError, PlanError } from "../plan/diagnostic.js";
+import { type Diagnostic, type Finding, fault, faultOf, isError, PlanError, warning } from "../plan/diagnostic.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { parseProfile, readProfileFile } from "../plan/files.js";
 import type { PlanData } from "../plan/schema.js";
@@ -99,8 +100,17 @@ export async function withDrafting(
   return (await import("./drafting.js")).attachDrafting(host, plan, model, options);
 }
 
-export function workloadOf(model: Model | GraphModel): Workload {
-  return isGraphModel(model) ? { stage: "graph", graph: model.graph } : model.graph;
+/** A graph that depends on its dims is built at the plan's bounds. */
+export function workloadOf({ limits }: PlanData, model: Model | GraphModel): Workload {
+  if (!isGraphModel(model)) return model.graph;
+  const { graph, open } = model;
+  const built = open?.at({ dims: limits.dims ?? {}, values: {} });
+  if (!open || built) return { stage: "graph", graph: built?.graph ?? graph, fixed: [...(open?.dims ?? [])] };
+  const undecided =
+    open.inputs.size > 0
+      ? `its shapes depend on the values of ${[...open.inputs].map(quote).join(", ")}`
+      : `its shapes depend on ${[...open.dims].join(", ")}, which limits.dims does not state`;
+  return { stage: "graph", graph, undecided };
 }
 
 export const NO_MODEL = fault(
@@ -169,9 +179,20 @@ export async function runStages(host: Host, plan: ExecutionPlan, options: StageO
     return report([...early, faultOf(error, ["model"])], { modelError: error as PlanrunError });
   }
   if (!model) return report([...early, NO_MODEL]);
-  const drafting = isGraphModel(model) ? { model, findings: [] } : await withDrafting(host, plan, model, options);
+  const drafting = isGraphModel(model)
+    ? { model, findings: [] as Finding[] }
+    : await withDrafting(host, plan, model, options);
   model = drafting.model;
-  const workload = workloadOf(model);
+  let workload: Workload;
+  try {
+    workload = workloadOf(data, model);
+  } catch (error) {
+    return report([...early, faultOf(error, ["limits", "dims"])]);
+  }
+  if (workload.stage === "graph" && workload.undecided)
+    drafting.findings.push(
+      warning("unplanned", ["model"], `the model's memory is not checked until it runs: ${workload.undecided}`),
+    );
   const found = [...drafting.findings, ...checkModel(data, workload), ...(await checkTemplate(host, plan))];
   if (found.some((finding) => isError(finding) && finding.path[0] !== "generation"))
     return report([...early, ...found]);

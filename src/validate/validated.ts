@@ -106,7 +106,7 @@ export function planExecution(validated: ValidatedPlan, graph?: HirModule | Mode
     given instanceof Graph
       ? { stage: "graph", graph: graphData(given) }
       : given && "graph" in given
-        ? workloadOf(given)
+        ? workloadOf(internalsOf(validated.plan).data, given)
         : given;
   if (workload?.stage !== "hir" && workload?.stage !== "graph")
     throw new PlanrunError("input_invalid", "planExecution needs a model's graph", {
@@ -134,6 +134,8 @@ export function planExecution(validated: ValidatedPlan, graph?: HirModule | Mode
 /** A graph whose dims the plan leaves open has no Program until it has inputs. */
 export function demandVariants(program: Program, workload: Workload): Program {
   if (program.variants.length > 0 || workload.stage === "hir") return program;
+  if (workload.undecided)
+    throw new PlanrunError("input_invalid", `the model cannot be planned before it runs: ${workload.undecided}`);
   const symbols = symbolsIn(workload.graph);
   throw new PlanrunError(
     "input_invalid",

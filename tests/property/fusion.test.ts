@@ -1,8 +1,8 @@
 import fc from "fast-check";
 import { expect, it } from "vitest";
 import { Indexing } from "../../src/graph/indexing.js";
+import { Interpreter } from "../../src/graph/interpreter.js";
 import { ScalarBuilder } from "../../src/graph/scalar.js";
-import { Interpreter } from "../../src/kernels/reference/scalar.js";
 import { stepsOf } from "../../src/planner/program.js";
 import { BACKEND_ENGINES, compileGraph, ENGINES, REFERENCE_ENGINE, runGraph } from "../support/devices.js";
 import { runs } from "../support/effort.js";

@@ -4,7 +4,7 @@ import { digestBytes } from "../../host/digest.js";
 import { PlanrunError } from "../../host/errors.js";
 import type { Host } from "../../host/host.js";
 import { demandKeys } from "../../host/options.js";
-import type { DeviceSpec } from "../../host/profile.js";
+import type { DeviceProfile, DeviceSpec } from "../../host/profile.js";
 import { quote } from "../../host/text.js";
 import type { Model } from "../../models/model.js";
 import { saveCheckpoint } from "../../models/save.js";
@@ -113,6 +113,10 @@ export class HostedGraphSession implements GraphSession {
     };
   }
 
+  get profile(): DeviceProfile {
+    return this.#first.device.profile;
+  }
+
   get #first(): GraphSeat {
     return this.#placement.seat.seats[0];
   }
@@ -206,10 +210,11 @@ export class HostedGraphSession implements GraphSession {
     return seat.read(name);
   }
 
-  #bind(inputs: Tensors): { dims: DimValues; arrays: Record<string, TensorArray> } {
+  /** The dims and data of inputs that the graph and the plan allow. */
+  checked(inputs: Tensors, signature = this.signature): { dims: DimValues; arrays: Record<string, TensorArray> } {
     const { plan, model } = this.#setup;
     const bounds = internalsOf(plan).data.limits.dims ?? {};
-    const { dims, arrays } = this.signature.bind(inputs, bounds);
+    const { dims, arrays } = signature.bind(inputs, bounds);
     for (const [name, most] of Object.entries(bounds))
       if (dims[name] > most) refuse(`the dim ${quote(name)} is ${dims[name]}, and limits.dims allows ${most}`);
     const size = model?.graph.vocabularySize;
@@ -226,7 +231,7 @@ export class HostedGraphSession implements GraphSession {
     params: ReadonlyMap<string, ParamData>,
     more: Record<string, TensorArray> = {},
   ): Promise<Outputs> {
-    const { dims, arrays } = this.#bind(inputs);
+    const { dims, arrays } = this.checked(inputs);
     for (;;) {
       const { seat: replicas } = this.#placement;
       const { planner } = this.#first;

@@ -14,12 +14,14 @@ import { contextTokensOf } from "../../planner/bounds.js";
 import { lowerWholeSequences } from "../../planner/lower/whole-sequences.js";
 import type { GraphJob } from "../../planner/plan-graph.js";
 import { candidates } from "../../validate/chain.js";
+import type { Machine } from "../../validate/machine.js";
 import { localMachine } from "../../validate/stages.js";
 import { demandSuitableModel } from "../../validate/validated.js";
 import { type OpenOptions, Placement } from "../placement.js";
 import { agree, identityOf, launchedTransport } from "../ranks/world.js";
 import { HostedGraphSession } from "./graph-session.js";
 import { Replicas } from "./replicas.js";
+import { ShapedSession } from "./shaped-session.js";
 import { Signature } from "./signature.js";
 
 export interface GraphOptions extends OpenOptions {
@@ -31,10 +33,14 @@ export interface GraphOptions extends OpenOptions {
 
 const CAPABILITIES = { persistent_cache: false, output_observation: true, activation_inspection: false };
 
-export async function openTensorFile(host: Host, path: string): Promise<Map<string, LazyParam>> {
+export async function openTensorFile(
+  host: Host,
+  path: string,
+  saturates?: (name: string) => boolean,
+): Promise<Map<string, LazyParam>> {
   const source = await host.openFile(path);
   if (!source) throw new PlanrunError("file_unreadable", `${path} cannot be read: there is no such file`);
-  return (await readTensorFile(source)).tensors;
+  return (await readTensorFile(source, saturates)).tensors;
 }
 
 async function givenParams(
@@ -63,17 +69,22 @@ function graphOf(plan: ExecutionPlan, source: Graph | GraphModel | Model): Graph
   );
 }
 
-/** A language model becomes the graph from `tokens` and `targets` to `loss` and `logits`. */
-export async function openGraphSession(
+async function openBuilt(
   host: Host,
   plan: ExecutionPlan,
   source: Graph | GraphModel | Model,
   options: GraphOptions,
+  machine: Machine,
 ): Promise<HostedGraphSession> {
   const { training } = options;
   demandKeys("training", training ?? {}, ["loss", "wrt", "optimizer"]);
   const { data } = internalsOf(plan);
-  const job: GraphJob = { stage: "graph", graph: graphOf(plan, source), training: structuredClone(training) };
+  const job: GraphJob = {
+    stage: "graph",
+    graph: graphOf(plan, source),
+    training: structuredClone(training),
+    fixed: "fixed" in source ? source.fixed : undefined,
+  };
   for (const found of demandSuitableModel(plan, job)) options.onNotice?.(formatDiagnostic(found));
   const missing = plan.validateSessionCapabilities(CAPABILITIES);
   if (missing.length > 0) throw new PlanError(missing);
@@ -83,7 +94,6 @@ export async function openGraphSession(
     ...(stored?.params ?? []),
     ...(await givenParams(host, job.graph, options.params)),
   ]);
-  const machine = await localMachine(host, plan, options);
   const launched = launchedTransport(host);
   if (launched) {
     await agree(launched, { "build of planrun": host.build(), plan: plan.digest(), graph: job });
@@ -107,4 +117,25 @@ export async function openGraphSession(
     placement,
     params,
   );
+}
+
+/** A language model becomes the graph from `tokens` and `targets` to `loss` and `logits`. */
+export async function openGraphSession(
+  host: Host,
+  plan: ExecutionPlan,
+  source: Graph | GraphModel | Model,
+  options: GraphOptions,
+  given?: Machine,
+): Promise<HostedGraphSession | ShapedSession> {
+  const machine = given ?? (await localMachine(host, plan, options));
+  const load = (own: typeof source, settings = options): Promise<HostedGraphSession> =>
+    openBuilt(host, plan, own, settings, machine);
+  if (!("open" in source && source.open)) return load(source);
+  if (options.training || options.params)
+    throw new PlanrunError(
+      "input_invalid",
+      "this model's graph is built from its inputs, so it takes no training or params",
+    );
+  // The signal is the load's, and not that of the runs that come later.
+  return new ShapedSession(source, await load(source), (own) => load(own, { ...options, signal: undefined }));
 }

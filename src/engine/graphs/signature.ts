@@ -20,6 +20,10 @@ function checkArray({ leaf, dtype }: LeafNode, data: unknown, count: number): Te
     refuse(`the ${leaf.kind} ${quote(leaf.name)} is ${dtype}, so its data must be of type ${Type.name}`);
   if (data.length !== count)
     refuse(`the ${leaf.kind} ${quote(leaf.name)} needs ${count} values, and has ${data.length}`);
+  const size = leaf.kind === "input" ? leaf.indexes : undefined;
+  const stray = size === undefined ? undefined : data.find((index) => index < -size || index >= size);
+  if (stray !== undefined)
+    refuse(`the input ${quote(leaf.name)} holds the index ${stray}, which is outside a table of ${size}`);
   return data;
 }
 

@@ -1,8 +1,9 @@
 import { digestText } from "../../host/digest.js";
 import type { Host } from "../../host/host.js";
+import type { DeviceProfile } from "../../host/profile.js";
 import { withoutSecrets } from "../../host/text.js";
 import { digestsOf } from "../../models/lock.js";
-import { fileNamesOf, type Model } from "../../models/model.js";
+import { fileNamesOf, type ModelSource } from "../../models/model.js";
 import type { ExecutionPlan } from "../../plan/execution-plan.js";
 import { targetOf } from "../../planner/target.js";
 import type { Job, Trace } from "../generation/generate.js";
@@ -20,11 +21,14 @@ export function publicPlan(plan: ExecutionPlan): RunRecord["plan"] {
 }
 
 /** For a model that has just been loaded, so that the digests are of the very files that were read. */
-export async function createRecorder(host: Host, plan: ExecutionPlan, model: Model): Promise<Recorder> {
+export async function recordedSources(
+  host: Host,
+  plan: ExecutionPlan,
+  model: ModelSource,
+): Promise<Pick<RunRecord, "engine_version" | "plan" | "model">> {
   const names = fileNamesOf(model);
   const files = await digestsOf(model.files, names);
-  const fixed = {
-    record_version: RECORD_VERSION,
+  return {
     engine_version: host.version,
     plan: publicPlan(plan),
     model: {
@@ -33,7 +37,17 @@ export async function createRecorder(host: Host, plan: ExecutionPlan, model: Mod
       files,
       absent: names.filter((name) => !files[name]).sort(),
     },
-  } as const;
+  };
+}
+
+export function recordedDevice(profile: DeviceProfile, position: number): object {
+  const { backend, device, description, features, limits } = profile;
+  // The geometries even if they are the defaults, which another version may change.
+  return { backend, device, description, features, limits, geometries: targetOf(profile).geometries, position };
+}
+
+export async function createRecorder(host: Host, plan: ExecutionPlan, model: ModelSource): Promise<Recorder> {
+  const fixed = { record_version: RECORD_VERSION, ...(await recordedSources(host, plan, model)) };
 
   return (request, { settings, options, endTokens }, result, { choices, devices, decodedSpans, timings }) => {
     const checksums = choices.map(({ checksum }) => checksum);
@@ -43,16 +57,7 @@ export async function createRecorder(host: Host, plan: ExecutionPlan, model: Mod
         : { prompt: typeof request.prompt === "string" ? request.prompt : undefined };
     const unsealed = {
       ...fixed,
-      devices: devices.map(({ profile, position }) => ({
-        backend: profile.backend,
-        device: profile.device,
-        description: profile.description,
-        features: profile.features,
-        limits: profile.limits,
-        // Even if they are the defaults, which another version may change.
-        geometries: targetOf(profile).geometries,
-        position,
-      })),
+      devices: devices.map(({ profile, position }) => recordedDevice(profile, position)),
       fallbacks: result.fallbacks,
       input,
       prompt_tokens: result.prompt_tokens,

@@ -1,26 +1,18 @@
 import { isRefusal, PlanrunError } from "../../host/errors.js";
-import type { Host, ModelFiles, TransferOptions } from "../../host/host.js";
-import { type DeviceProfile, type DeviceSpec, deviceName, findDevice } from "../../host/profile.js";
+import type { Host, TransferOptions } from "../../host/host.js";
+import type { DeviceSpec } from "../../host/profile.js";
 import { demandLanguageModel } from "../../models/kinds.js";
-import { digestsOf, fileDifference } from "../../models/lock.js";
 import { type Model, modelFrom } from "../../models/model.js";
 import { ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
 import { contextTokensOf } from "../../planner/bounds.js";
 import { candidates, chooseDevice } from "../../validate/chain.js";
-import { thisMachine } from "../../validate/machine.js";
 import { demandSuitableModel } from "../../validate/validated.js";
 import { Constraint } from "../generation/constraint.js";
 import type { Choice, Sequence } from "../generation/sequence.js";
 import type { Sampling } from "../generation/settings.js";
 import { loadSeat, type Seat } from "../seat.js";
-import { editedParts, type RunRecord } from "./schema.js";
-
-export interface ReplayOptions extends TransferOptions {
-  /** Where the model's files are, in place of where the record says. */
-  readonly model?: string;
-  /** Run here, in place of the record's devices. */
-  readonly device?: DeviceSpec;
-}
+import { machineFor, type RecordedDevice, type ReplayOptions, reopen, SETTLED } from "./reopen.js";
+import type { RunRecord } from "./schema.js";
 
 export interface ReplayReport {
   /** Nothing changed, and the outputs are the record's: to the bit, or on another device, to the token. */
@@ -42,35 +34,6 @@ export interface ReplayReport {
   readonly first_logits_difference: number | null;
   /** The most that the greatest score differed by, up to the first differing token. */
   readonly max_logit_difference: number;
-}
-
-type RecordedDevice = RunRecord["devices"][number];
-
-/** Always from the bytes: a kept digest says only that a file has not been written to. */
-async function fileDifferences(
-  files: ModelFiles,
-  { files: expected, absent }: RunRecord["model"],
-  options: TransferOptions,
-): Promise<string[]> {
-  await files.fetch(Object.keys(expected), options);
-  const names = [...Object.keys(expected), ...absent];
-  const actual = await digestsOf(files, names, true);
-  return names.flatMap((name) => fileDifference(name, expected[name], actual[name]) ?? []);
-}
-
-/** This machine's device, held to what the recorded one had that decides the arithmetic. */
-function heldTo(recorded: RecordedDevice, local: DeviceProfile, notes: string[]): DeviceProfile {
-  const lacking = recorded.features.filter((feature) => !local.features.includes(feature));
-  const name = deviceName(recorded);
-  if (recorded.backend === "cpu" && lacking.length > 0)
-    notes.push(`${name} had ${lacking.join(", ")}, which it lacks here`);
-  if (recorded.backend === "webgpu" && recorded.description !== local.description)
-    notes.push(`${name} was ${recorded.description}, and here is ${local.description}`);
-  return {
-    ...local,
-    geometries: recorded.geometries,
-    features: local.features.filter((feature) => recorded.features.includes(feature)),
-  };
 }
 
 /** Feeds tokens as the recorded run did: by prefill, but for the spans that it had decoded. */
@@ -102,24 +65,17 @@ async function seatFor(
   record: RunRecord,
   model: Model,
   spec: DeviceSpec,
-  adjust: (local: DeviceProfile) => DeviceProfile,
+  recorded: RecordedDevice | undefined,
+  notes: string[],
   options: TransferOptions,
 ): Promise<Seat> {
-  // The record holds what these keys led to, and the files that they name may be elsewhere. Drafting changes no bit.
   const settled = {
+    ...SETTLED,
     device: { backend: spec.backend, device: spec.device },
     // A run that fell back, or that is replayed elsewhere, has all its ranks on the one device.
     ...((spec !== record.devices[0] || record.fallbacks.some(({ position }) => position === undefined)) && {
       rank_devices: null,
     }),
-    fallback: null,
-    device_policy: null,
-    device_profile: null,
-    generation: null,
-    drafting: null,
-    prediction_source: null,
-    prepared_checkpoint_cache: null,
-    required_device_capabilities: null,
   };
   const plan = ExecutionPlan.parse(JSON.stringify({ ...record.plan, ...settled }), { file: "the record's plan" });
   const { data } = internalsOf(plan);
@@ -128,13 +84,8 @@ async function seatFor(
   if (all.length > contextTokensOf(data, model.graph) || all.some((token) => token >= model.graph.vocabularySize)) {
     throw new PlanrunError("record_invalid", "the record's tokens do not fit the model's context or vocabulary");
   }
-  const machine = await thisMachine(host, [spec, ...(data.rank_devices ?? [])]);
-  const local = findDevice(machine.profile, spec);
-  const devices = machine.profile.devices.map((device) => (device === local ? adjust(device) : device));
-  const { chosen, findings } = chooseDevice(
-    candidates(data, { ...machine, profile: { ...machine.profile, devices } }, model.graph),
-    false,
-  );
+  const machine = await machineFor(host, [spec, ...(data.rank_devices ?? [])], recorded, notes);
+  const { chosen, findings } = chooseDevice(candidates(data, machine, model.graph), false);
   if (!chosen)
     throw new PlanrunError("device_unavailable", findings.map(({ message }) => message).join("; "), {
       hint: "--device replays on another device",
@@ -169,7 +120,8 @@ async function rerun(
       record,
       model,
       elsewhere ?? recorded,
-      (local) => (elsewhere ? local : heldTo(recorded, local, notes)),
+      elsewhere ? undefined : recorded,
+      notes,
       options,
     );
     try {
@@ -192,30 +144,10 @@ async function rerun(
 
 /** Runs a record again from its prompt's tokens, and compares. */
 export async function replay(host: Host, record: RunRecord, options: ReplayOptions = {}): Promise<ReplayReport> {
-  const { source, revision, directory, file } = record.model;
-  const recordedModel =
-    directory !== undefined && host.disk.exists(directory) ? { source: directory, file } : { source, revision, file };
-  const files = await host.openModel(
-    options.model === undefined ? recordedModel : { source: options.model },
-    undefined,
-    { ...options, pinned: options.model === undefined },
-  );
-  const differences = [
-    ...editedParts(record).map((name) => `the record's ${name} has been edited`),
-    ...(await fileDifferences(files, record.model, options)),
-  ];
-  const notes =
-    record.engine_version === host.version
-      ? []
-      : [`it was recorded by planrun ${record.engine_version}, and this is ${host.version}`];
-  const isRecordedDevice = record.devices.every(
-    (device) => options.device && deviceName(device) === deviceName(options.device),
-  );
-  const elsewhere = isRecordedDevice ? undefined : options.device;
-
+  const { files, differences, notes, elsewhere } = await reopen(host, record, options);
   let choices: Choice[] = [];
   try {
-    const model = demandLanguageModel(await modelFrom({ ...files, chosenFile: files.chosenFile ?? file }));
+    const model = demandLanguageModel(await modelFrom(files));
     const { json_schema, end_tokens } = record.settings.constraint ?? {};
     const constraint =
       json_schema &&

@@ -69,7 +69,7 @@ export const recordSchema = strict({
 
 export type RunRecord = z.output<typeof recordSchema>;
 
-export function sealsOf(record: Omit<RunRecord, "seals">): Record<string, string> {
+export function sealsOf(record: object): Record<string, string> {
   const parts = Object.entries(record).flatMap(([key, value]): [string, unknown][] => {
     if (key === "seals") return [];
     return isRecord(value) && key !== "timings"
@@ -84,7 +84,7 @@ export function sealsOf(record: Omit<RunRecord, "seals">): Record<string, string
 }
 
 /** The parts of a record that are not as they were written. */
-export function editedParts(record: RunRecord): string[] {
+export function editedParts(record: Pick<RunRecord, "seals">): string[] {
   const now = sealsOf(record);
   return Object.keys({ ...record.seals, ...now }).filter((name) => now[name] !== record.seals[name]);
 }

@@ -1,6 +1,7 @@
 import type { GraphBuilder, Tensor } from "../builder.js";
 import { type Dim, multiplyDims, sameShape } from "../dim.js";
 import { dotRows } from "./dot.js";
+import { broadcastShapes } from "./elementwise.js";
 import { demand, demandDtypes, demandPlaces, type Op } from "./op.js";
 import { byteEntryOf } from "./sequence.js";
 
@@ -72,11 +73,12 @@ export interface DotAttentionAttrs {
   readonly window?: number;
 }
 
-/** Attention with no cache, of queries [..., heads, m, size] over keys and values [..., KV heads, n, size or another]. */
+/** Attention with no cache, of queries [..., heads, m, size] over keys and values [..., KV heads, n, size or another].
+ * A fourth input is added to the scores. */
 const dot_attention: Op<DotAttentionAttrs> = {
   infer(inputs, { scale, causal, window }) {
-    demandDtypes(inputs, "f32", "f32", "f32");
-    const [queries, keys, values] = inputs.map(({ shape }) => shape);
+    const [queries, keys, values, bias = []] = inputs.map(({ shape }) => shape);
+    demandDtypes(inputs, "f32", "f32", "f32", ...inputs.slice(3, 4).map(() => "f32" as const));
     demand(queries.length >= 2 && keys.length === queries.length, "it takes queries and keys with the same axes");
     demand(sameShape(keys.slice(0, -1), values.slice(0, -1)), "each key needs a value");
     demand(
@@ -92,9 +94,11 @@ const dot_attention: Op<DotAttentionAttrs> = {
       window === undefined || (causal && Number.isInteger(window) && window > 0),
       "a window must be causal, and above 0",
     );
+    const scores = queries.with(-1, keys[keys.length - 2]);
+    demand(sameShape(broadcastShapes([scores, bias]), scores), "the bias does not fit the scores");
     return { dtype: "f32", shape: queries.with(-1, values[values.length - 1]) };
   },
-  expand(graph, [queries, keys, values], { scale, causal, window }) {
+  expand(graph, [queries, keys, values, bias], { scale, causal, window }) {
     const [[count, size], [keyCount]] = [queries.shape.slice(-2), keys.shape.slice(-2)];
     const lead = keys.shape.slice(0, -2);
     // The heads that share a key are taken as further rows, so no key is copied.
@@ -103,7 +107,9 @@ const dot_attention: Op<DotAttentionAttrs> = {
     const stacked = (x: Tensor): Tensor =>
       graph.reshape(x, [...lead, multiplyDims(count, group), ...x.shape.slice(-1)]);
     const products = graph.apply("matmul", [stacked(queries), graph.transpose(keys)]);
-    const scores = graph.reshape(graph.mul(products, scale ?? Number(size) ** -0.5), [...lead, group, count, keyCount]);
+    const scaled = graph.mul(products, scale ?? Number(size) ** -0.5);
+    const biased = bias ? graph.add(graph.reshape(scaled, queries.shape.with(-1, keyCount)), bias) : scaled;
+    const scores = graph.reshape(biased, [...lead, group, count, keyCount]);
     const fromEnd = (length: Dim): Tensor =>
       graph.sub(graph.apply("size", [], { dim: length, dtype: "i32" }), graph.apply("arange", [], { length }));
     const weights = causal

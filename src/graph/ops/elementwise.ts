@@ -1,6 +1,7 @@
 import type { GraphBuilder, Tensor } from "../builder.js";
 import { canonicalDim, type Dim, elementCount, formatShape, type Shape, sameShape } from "../dim.js";
 import type { DType } from "../format.js";
+import { erf, floor, sigmoid, sine } from "../functions.js";
 import type { Primitive, Scalar, ScalarBuilder } from "../scalar.js";
 import {
   type Access,
@@ -118,22 +119,6 @@ const comparison = (op: "less" | "equal") =>
     (scalars, [a, b]) => scalars.compare(op, a, b),
   );
 
-/** The exponent is capped, because what follows an overflow is undefined in WGSL. */
-function sigmoid(scalars: ScalarBuilder, x: Scalar): Scalar {
-  return scalars.div(1, scalars.add(1, scalars.apply("exp", scalars.apply("min", scalars.apply("neg", x), 87))));
-}
-
-/** Abramowitz and Stegun 7.1.26: within 1.5e-7. */
-function erf(scalars: ScalarBuilder, x: Scalar): Scalar {
-  const t = scalars.div(1, scalars.add(1, scalars.mul(0.3275911, scalars.apply("abs", x))));
-  const series = [-1.453152027, 1.421413741, -0.284496736, 0.254829592].reduce(
-    (sum, coefficient) => scalars.mul(scalars.add(sum, coefficient), t),
-    scalars.mul(1.061405429, t),
-  );
-  const tail = scalars.mul(series, scalars.apply("exp", scalars.apply("neg", scalars.mul(x, x))));
-  return scalars.select(scalars.compare("less", x, 0), scalars.sub(tail, 1), scalars.sub(1, tail));
-}
-
 const constant: Op<{ value: number; dtype: DType }> = {
   infer(_, { value, dtype }) {
     const fits =
@@ -214,6 +199,15 @@ export const elementwiseOps = {
   rsqrt: floatPrimitive("rsqrt", (graph, x, y): Tensor => graph.div(graph.mul(y, -0.5), x)),
   tanh: floatPrimitive("tanh", (graph, _, y): Tensor => graph.sub(1, graph.mul(y, y))),
   erf: floatFunction(erf, (graph, x): Tensor => bell(graph, x, 1, 2 / Math.sqrt(Math.PI))),
+  floor: elementwise(float, (scalars, [x]) => floor(scalars, x)),
+  sin: floatFunction(
+    (scalars, x) => sine(scalars, x, 0),
+    (graph, x): Tensor => graph.apply("cos", [x]),
+  ),
+  cos: floatFunction(
+    (scalars, x) => sine(scalars, x, 0.5),
+    (graph, x): Tensor => graph.apply("neg", [graph.apply("sin", [x])]),
+  ),
   sigmoid: floatFunction(sigmoid, (graph, _, y): Tensor => graph.mul(y, graph.sub(1, y))),
   relu: floatFunction(
     (scalars, x) => scalars.apply("max", x, 0),

@@ -10,6 +10,7 @@ import { recurrentOps } from "./recurrent.js";
 import { reductionOps } from "./reduction.js";
 import { rotaryOps } from "./rotary.js";
 import { sequenceOps } from "./sequence.js";
+import { windowOps } from "./windows.js";
 
 export const OPS = {
   ...elementwiseOps,
@@ -23,6 +24,7 @@ export const OPS = {
   ...expertOps,
   ...recurrentOps,
   ...exchangeOps,
+  ...windowOps,
 };
 
 export type OpName = keyof typeof OPS;

@@ -1,5 +1,6 @@
 import { type ElementReader, elementReader, view } from "../../graph/codec.js";
 import { storedBytes } from "../../graph/format.js";
+import { Interpreter } from "../../graph/interpreter.js";
 import type { RouteField } from "../../graph/ops/experts.js";
 import { BYTE_GROUP, byteEntryOf, CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
 import { range } from "../code.js";
@@ -15,7 +16,6 @@ import { chooseToken, type Draw, survey } from "../sampling.js";
 import { type Memory, writerOf } from "./memory.js";
 import { runConvolution, runDelta } from "./recurrent.js";
 import { routeField, runRoute } from "./route.js";
-import { Interpreter } from "./scalar.js";
 
 /** An interpreter of a body, and a function that runs the body for the interpreter's current work item. */
 function prepareBody(body: Body, memory: Memory): [Interpreter, () => void] {

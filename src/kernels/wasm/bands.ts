@@ -1,7 +1,7 @@
 import { BAND_ROWS, isPacked } from "../../graph/format.js";
+import { Interpreter } from "../../graph/interpreter.js";
 import { range } from "../code.js";
 import { expertRows, type LinearKernel, type Section } from "../kernel.js";
-import { Interpreter } from "../reference/scalar.js";
 
 /** One of the dot products of four neighbouring columns. */
 export interface Place {

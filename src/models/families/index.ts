@@ -61,7 +61,7 @@ export function familyOf(config: Json): { family: Family; text: Json } {
       "model_unsupported",
       named ? `the architecture ${named} is not supported` : "config.json names no model_type or architecture",
       {
-        hint: `supported: ${FAMILIES.map(({ modelType }) => modelType).join(", ")}`,
+        hint: `supported: ${FAMILIES.map(({ modelType }) => modelType).join(", ")}, and for embeddings, bert`,
       },
     );
   }

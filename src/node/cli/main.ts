@@ -115,12 +115,21 @@ function buildProgram(): Command {
     .option("--share-model", "serve the model's files under /model/, so that the playground can run it in the tab")
     .action(async (plan, flags) => (await import("./serve.js")).serveCommand(plan, flags));
 
-  modelCommand(program, "run", "run a tensor graph once")
+  modelCommand(program, "run", "run a tensor graph or an ONNX model once")
     .option("--inputs <file>", "safetensors, with a tensor for each input")
     .requiredOption("--outputs <file>", "the safetensors file to write")
     .option("--params <file>", "safetensors, in place of the file that is named as the graph is")
+    .option("--record <file>", "save a run record, for planrun replay")
     .option("--json", "print one JSON document")
     .action(async (plan, flags) => (await import("./run.js")).runCommand(plan, flags));
+
+  modelCommand(program, "embed", "print each text's sentence embedding, as a line of JSON")
+    .argument("<text...>", "the texts")
+    .option("--pooling <mode>", "cls, max, mean, mean_sqrt_len_tokens or lasttoken, in place of the model's own")
+    .option("--normalize", "scale each to length 1, whatever the model says")
+    .option("--no-normalize", "do not")
+    .option("--json", "print one JSON document")
+    .action(async (plan, texts, flags) => (await import("./embed.js")).embedCommand(plan, texts, flags));
 
   modelCommand(program, "bench", "measure prefill and decode speed")
     .option("--prompt <text>", "a prompt of your own, which the gain from drafting depends on")
@@ -211,7 +220,7 @@ function buildProgram(): Command {
   program
     .command("replay")
     .description("run a record again, and compare")
-    .argument("<record>", "a file from generate --record")
+    .argument("<record>", "a file from --record or --record-dir")
     .option("--model <model>", "where the model's files are now")
     .option("--device <backend/device>", "run there, in place of the record's device")
     .option("--json", "print one JSON document")

@@ -1,3 +1,5 @@
+import { isGraphRecord, parseGraphRecord, replayGraph } from "../../engine/record/graph-record.js";
+import type { ReplayOptions } from "../../engine/record/reopen.js";
 import { type ReplayReport, replay } from "../../engine/record/replay.js";
 import { MAX_RECORD_BYTES, parseRecord } from "../../engine/record/schema.js";
 import { printable, quote, suggest } from "../../host/text.js";
@@ -31,19 +33,37 @@ function reportLines(report: ReplayReport, total: number): string[] {
   ];
 }
 
+async function replayEither(
+  bytes: Uint8Array,
+  path: string,
+  options: ReplayOptions,
+): Promise<[{ matches: boolean }, string[]]> {
+  if (!isGraphRecord(bytes)) {
+    const record = parseRecord(bytes, path);
+    const report = await replay(nodeHost, record, options);
+    return [report, reportLines(report, record.tokens.length)];
+  }
+  const report = await replayGraph(nodeHost, parseGraphRecord(bytes, path), options);
+  const verdict = report.matches
+    ? `replayed: the outputs match${report.exact ? ", bit for bit" : " closely"}`
+    : "differs";
+  return [report, [...report.differences, ...report.notes.map((note) => `note: ${note}`), verdict]];
+}
+
 export async function replayCommand(path: string, { model, device: selector, json }: ReplayFlags): Promise<void> {
   if (selector !== undefined && !isSelector(selector))
     throw new UsageError(`--device ${quote(selector)} is no device; ${suggest(selector, EXAMPLE_SELECTORS)}`);
   const [backend, name = exampleDevices(backend)[0]] = selector?.split("/") ?? [];
-  const record = parseRecord(nodeHost.disk.read(path, MAX_RECORD_BYTES), path);
+  const bytes = nodeHost.disk.read(path, MAX_RECORD_BYTES);
   const status = new StatusLine();
-  const report = await replay(nodeHost, record, {
+  const options: ReplayOptions = {
     model,
     device: selector === undefined ? undefined : { backend, device: name },
     onProgress: (progress) => status.progress(progress),
     onNotice: (message) => status.notice(message),
-  }).finally(() => status.clear());
+  };
+  const [report, lines] = await replayEither(bytes, path, options).finally(() => status.clear());
   if (json) printJson(report);
-  else console.log(reportLines(report, record.tokens.length).map(printable).join("\n"));
+  else console.log(lines.map(printable).join("\n"));
   if (!report.matches) process.exitCode = EXIT.refused;
 }

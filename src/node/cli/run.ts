@@ -1,50 +1,76 @@
-import { openTensorFile } from "../../engine/graphs/open-graph.js";
-import { loadGraph } from "../../engine/load.js";
+import { openGraphSession, openTensorFile } from "../../engine/graphs/open-graph.js";
+import { Signature } from "../../engine/graphs/signature.js";
+import { validateHere } from "../../engine/load.js";
+import { demandRecordable, recordRun } from "../../engine/record/graph-record.js";
 import { formatShape, sameShape } from "../../graph/dim.js";
 import { dtypeOf } from "../../graph/format.js";
 import { readParam, type TensorValue } from "../../graph/param.js";
 import { PlanrunError } from "../../host/errors.js";
 import { printable, quote } from "../../host/text.js";
-import { tensorFileBytes } from "../../models/tensor-file.js";
+import { demandGraphModel } from "../../models/kinds.js";
+import { type TensorToSave, tensorFileBytes } from "../../models/tensor-file.js";
+import { demandAnyModel } from "../../validate/stages.js";
 import { saveFile } from "../files.js";
 import { nodeHost } from "../host.js";
 import { isSilentRank } from "../mpi/launcher.js";
-import { printJson } from "./terminal.js";
+import { printJson, UsageError } from "./terminal.js";
 import { type ModelFlags, withStatus } from "./with-session.js";
 
 interface RunFlags extends ModelFlags {
   readonly params?: string;
   readonly inputs?: string;
   readonly outputs: string;
+  readonly record?: string;
   readonly json?: boolean;
 }
 
-export function runCommand(plan: string, { model, locked, params, inputs, outputs, json }: RunFlags): Promise<void> {
+/** The file's tensors, as those that are the graph's params, and the others. */
+async function readGiven(
+  path: string | undefined,
+  signature: Signature,
+): Promise<Record<"params" | "inputs", [string, TensorValue][]>> {
+  const saturates = (name: string): boolean => "saturates" in (signature.inputs.get(name)?.leaf ?? {});
+  const given = { params: [] as [string, TensorValue][], inputs: [] as [string, TensorValue][] };
+  for (const [name, tensor] of path === undefined ? [] : await openTensorFile(nodeHost, path, saturates)) {
+    const { format, shape } = tensor;
+    const param = signature.params.get(name);
+    const wanted = param ?? signature.inputs.get(name);
+    if (wanted && (wanted.dtype !== dtypeOf(format) || (param && !sameShape(param.shape, shape)))) {
+      const types = `${dtypeOf(format)}${formatShape(shape)} in ${path}, and the graph wants ${wanted.dtype}${formatShape(wanted.shape)}`;
+      throw new PlanrunError("input_invalid", `the ${wanted.leaf.kind} ${quote(name)} is ${types}`);
+    }
+    given[param ? "params" : "inputs"].push([name, { shape, data: await readParam(tensor) }]);
+  }
+  return given;
+}
+
+export function runCommand(path: string, { locked, params, outputs, record, json, ...flags }: RunFlags): Promise<void> {
   return withStatus(async (reporting, status) => {
-    const tensors = inputs === undefined ? [] : await openTensorFile(nodeHost, inputs);
-    const session = await loadGraph(nodeHost, plan, { model, locked, params, ...reporting });
+    const options = { locked, params, ...reporting };
+    const { plan } = await validateHere(nodeHost, path, options);
+    const model = demandGraphModel(await demandAnyModel(nodeHost, plan, flags.model ?? true, options));
+    const given = await readGiven(flags.inputs, new Signature(model.graph));
+    const inputs = Object.fromEntries(given.inputs);
+    if (record !== undefined && (params !== undefined || given.params.length > 0))
+      throw new UsageError("--record needs the model's own params");
+    if (record !== undefined) demandRecordable(inputs);
+    const session = await openGraphSession(nodeHost, plan, model, options);
     try {
-      const { signature } = session;
-      const given = new Map<string, TensorValue>();
-      for (const [name, tensor] of tensors) {
-        const { format, shape } = tensor;
-        const param = signature.params.get(name);
-        const wanted = param ?? signature.inputs.get(name);
-        if (wanted && (wanted.dtype !== dtypeOf(format) || (param && !sameShape(param.shape, shape)))) {
-          const types = `${dtypeOf(format)}${formatShape(shape)} in ${inputs}, and the graph wants ${wanted.dtype}${formatShape(wanted.shape)}`;
-          throw new PlanrunError("input_invalid", `the ${wanted.leaf.kind} ${quote(name)} is ${types}`);
-        }
-        if (param) session.setParam(name, await readParam(tensor));
-        else given.set(name, { shape, data: await readParam(tensor) });
-      }
-      const results = Object.entries(await session.run(Object.fromEntries(given))).map(([name, { shape, data }]) => ({
-        name,
-        dtype: signature.outputs.get(name)?.dtype ?? "f32",
-        shape,
-        values: () => data,
-      }));
+      for (const [name, { data }] of given.params) session.setParam(name, data);
+      const values = await session.run(inputs);
       if (isSilentRank()) return;
+      const { signature, profile } = "current" in session ? session.current : session;
+      const results = Object.entries(values).map(
+        ([name, { shape, data }]): TensorToSave => ({
+          name,
+          dtype: model.wideOutputs?.includes(name) ? "i64" : (signature.outputs.get(name)?.dtype ?? "f32"),
+          shape,
+          values: () => data,
+        }),
+      );
       await saveFile(outputs, tensorFileBytes(results));
+      if (record !== undefined)
+        await saveFile(record, `${JSON.stringify(await recordRun(nodeHost, plan, model, profile, inputs, values))}\n`);
       status.clear();
       const { device, fallbacks, stats } = session;
       if (json) printJson({ outputs: results, device, fallbacks, stats });

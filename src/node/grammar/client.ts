@@ -24,11 +24,9 @@ class GrammarThread {
   #timer: NodeJS.Timeout | undefined;
 
   constructor(vocabulary: readonly Uint8Array[]) {
-    // The library prints warnings to stdout, which is the caller's own.
     this.#worker = new Worker(packagePath("dist/node/grammar/worker.js"), {
       execArgv: [],
       workerData: vocabulary,
-      stdout: true,
     });
     this.#worker.on("error", (error) => this.#stop(messageOf(error)));
     this.#worker.on("message", (outcome: Outcome) => {

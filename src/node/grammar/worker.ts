@@ -30,6 +30,9 @@ function loadLibrary(): typeof XGrammar {
   return module.exports;
 }
 
+// The library prints warnings to stdout, which is the caller's own.
+console.log = () => {};
+
 const vocabulary: Uint8Array[] = workerData;
 /** A token past the vocabulary stands for the end, which a model may have no token for. */
 const END = vocabulary.length;

@@ -2,16 +2,15 @@ import type { ReplyChunk } from "../../engine/generation/reply.js";
 import type { ModelSession } from "../../engine/session.js";
 import { answer, type Call, tokenEntry } from "./answer.js";
 import { parseBody, unsupported } from "./http.js";
-import { completionSchema, optionsOf } from "./requests.js";
+import { completionSchema, itemsOf, optionsOf } from "./requests.js";
 
 /** OpenAI's, for a plan that states none. */
 const DEFAULT_MAX_TOKENS = 16;
 
 export function complete(session: ModelSession, call: Call): Promise<void> {
   const body = parseBody(completionSchema, call.body);
-  const isList = Array.isArray(body.prompt) && body.prompt.some((item) => typeof item !== "number");
-  if (isList && body.prompt.length > 1) unsupported("prompt", "is supported only as one prompt");
-  const prompt = (isList ? body.prompt[0] : body.prompt) as string | number[];
+  const [prompt, ...others] = itemsOf(body.prompt);
+  if (others.length > 0) unsupported("prompt", "is supported only as one prompt");
   const logprobs = body.logprobs ?? undefined;
   const maxTokens = session.prompter.statedMaxTokens ?? DEFAULT_MAX_TOKENS;
   const reply = session.generate(prompt, { maxTokens, ...optionsOf(body), logprobs, signal: call.signal });

@@ -55,11 +55,25 @@ const common = {
     .nullish(),
 };
 
-const tokens = z.array(integer);
+const tokens = z.array(integer).min(1);
+const texts = z.union([z.string(), tokens, z.array(z.string()).min(1).max(2048), z.array(tokens).min(1).max(2048)]);
+
+/** One text or several, each perhaps as its ids. */
+export function itemsOf(given: z.output<typeof texts>): (string | number[])[] {
+  return typeof given === "string" || typeof given[0] === "number" ? [given as string | number[]] : (given as string[]);
+}
+
+export const embeddingSchema = strict({
+  model: common.model,
+  user: common.user,
+  input: texts,
+  encoding_format: z.enum(["float", "base64"]).nullish(),
+  dimensions: integer.nullish(),
+});
 
 export const completionSchema = strict({
   ...common,
-  prompt: z.union([z.string(), tokens, z.array(z.string()), z.array(tokens)]),
+  prompt: texts,
   logprobs: topCount,
 });
 

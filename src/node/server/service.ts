@@ -1,15 +1,45 @@
 import { basename } from "node:path";
+import { type Embedder, openEmbedder } from "../../engine/graphs/embedder.js";
 import { validateHere } from "../../engine/load.js";
+import { launchedTransport } from "../../engine/ranks/world.js";
 import { publicPlan } from "../../engine/record/recorder.js";
-import { openModelSession, type SessionOptions } from "../../engine/session.js";
+import { openModelSession, type Session, type SessionOptions } from "../../engine/session.js";
+import { isRefusal, PlanrunError } from "../../host/errors.js";
 import { isUrl } from "../../host/text.js";
+import type { GraphModel } from "../../models/graph-model.js";
+import { isGraphModel } from "../../models/kinds.js";
+import type { Model } from "../../models/model.js";
 import { explain } from "../../validate/explain/explanation.js";
-import { demandModel } from "../../validate/stages.js";
-import { validate } from "../../validate/validated.js";
+import { demandAnyModel } from "../../validate/stages.js";
+import { type ValidatedPlan, validate } from "../../validate/validated.js";
 import { nodeHost } from "../host.js";
 import { chat } from "./chat.js";
 import { complete } from "./completions.js";
+import { embed } from "./embeddings.js";
 import type { Service } from "./server.js";
+
+type Opened = Pick<Service, "width" | "handlers"> & { readonly session: Session | Embedder };
+
+async function generating(validated: ValidatedPlan, model: Model, options: SessionOptions): Promise<Opened> {
+  const session = await openModelSession(nodeHost, validated, model, options);
+  return {
+    session,
+    width: session.width,
+    handlers: {
+      "/v1/chat/completions": (call) => chat(session, call),
+      "/v1/completions": (call) => complete(session, call),
+    },
+  };
+}
+
+async function encoding({ plan }: ValidatedPlan, model: GraphModel, options: SessionOptions): Promise<Opened> {
+  if (!options.unrecorded)
+    throw new PlanrunError("input_invalid", "--record-dir keeps the records of replies, and an encoder makes none");
+  if (launchedTransport(nodeHost))
+    throw new PlanrunError("input_invalid", "an encoder is served from one process, with no launcher");
+  const session = await openEmbedder(nodeHost, plan, model, options);
+  return { session, width: plan.topology.data, handlers: { "/v1/embeddings": (call) => embed(session, call) } };
+}
 
 /** Loads a plan's model for the server. */
 export async function openService(
@@ -19,23 +49,26 @@ export async function openService(
 ): Promise<Service & { dispose(): Promise<void> }> {
   const validated = await validateHere(nodeHost, path, options);
   const { plan } = validated;
-  const model = await demandModel(nodeHost, plan, given ?? true, options);
-  const session = await openModelSession(nodeHost, validated, model, options);
+  const model = await demandAnyModel(nodeHost, plan, given ?? true, options);
+  const { session, width, handlers } = await (isGraphModel(model)
+    ? encoding(validated, model, options)
+    : generating(validated, model, options));
   const { label, isRemote, chosenFile } = model.files;
   let explained: Promise<object> | undefined;
   return {
     name: isRemote && !isUrl(label) ? label : (chosenFile ?? basename(label)),
     model,
-    width: session.width,
-    handlers: {
-      "/v1/chat/completions": (call) => chat(session, call),
-      "/v1/completions": (call) => complete(session, call),
-    },
+    width,
+    handlers,
     async describe() {
-      explained ??= validate(nodeHost, plan, { profile: "local", model }).then(explain);
+      explained ??= validate(nodeHost, plan, { profile: "local", model: model as Model }).then(explain);
+      // An encoder whose dims the plan leaves open has no one Program to explain.
+      const explanation = await explained.catch((error: unknown) =>
+        isRefusal(error) ? { digest: plan.digest() } : Promise.reject(error),
+      );
       const { device, fallbacks } = session;
       return {
-        ...(await explained),
+        ...explanation,
         plan: publicPlan(plan),
         diagnostics: [],
         running: { device, fallbacks },

@@ -1,5 +1,5 @@
 import { GraphBuilder, type Tensor } from "../../graph/builder.js";
-import type { GraphData, Node, OpNode } from "../../graph/node.js";
+import { type GraphData, liveNodes, type Node, type OpNode } from "../../graph/node.js";
 import { opNamed } from "../../graph/ops/index.js";
 import type { Op } from "../../graph/ops/op.js";
 
@@ -10,18 +10,6 @@ export function copyNode(graph: GraphBuilder, node: Node, inputs: readonly Tenso
   return node.op === "leaf"
     ? graph.leaf(node.leaf, node.shape, node.format)
     : graph.applyUntyped(node.op, inputs, node.attrs);
-}
-
-/** Outputs, updates of state, exchanges and inputs are kept, and whatever those need. */
-function liveNodes({ nodes, outputs }: GraphData): boolean[] {
-  const live = nodes.map((node) =>
-    node.op === "leaf" ? node.leaf.kind === "input" : node.op === "exchange" || opNamed(node.op).update !== undefined,
-  );
-  for (const { node } of outputs) live[node] = true;
-  for (let id = nodes.length - 1; id >= 0; id--) {
-    if (live[id]) for (const input of nodes[id].inputs) live[input] = true;
-  }
-  return live;
 }
 
 /**

@@ -103,7 +103,7 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
   invariant(model && choice && spec && profile && program, "explain needs the model stage");
   const { plan } = validated;
   const { data } = internalsOf(plan);
-  const workload = workloadOf(model);
+  const workload = workloadOf(data, model);
   demandVariants(program, workload);
   const hir = workload.stage === "hir" ? workload : undefined;
   const names = new Map(program.kernels.map(({ key, name }: Kernel) => [key, name]));
@@ -142,7 +142,7 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
             ])
           : sum(pieces.map(({ rows, columns }) => rows * columns)),
       context_tokens: hir ? contextTokensOf(data, hir) : 0,
-      ...(hir ? {} : { dims: program.variants[0].dims }),
+      ...(hir ? {} : { dims: { ...program.variants[0].dims, ...data.limits.dims } }),
     },
     device: { ...spec, description: profile.description },
     fallbacks: choice.skipped.map((candidate) => ({ ...candidate.spec, reason: reasonOf(candidate) })),

@@ -178,7 +178,7 @@ export async function levelLines(validated: ValidatedPlan, level: Level): Promis
   const { profile, program, planner } = choice?.chosen ?? {};
   invariant(model && profile && program, "explain needs the model stage");
   const { data } = internalsOf(validated.plan);
-  const workload = workloadOf(model);
+  const workload = workloadOf(data, model);
   const hir = workload as HirModule;
   const levels = {
     hir: () => (workload.stage === "hir" ? hirLines(workload) : graphLines(workload.graph)),

@@ -1,5 +1,6 @@
-import type { ElementReader } from "../../graph/codec.js";
-import { dependencies, type Instruction, type Primitive, reduceIdentity, type ScalarCode } from "../../graph/scalar.js";
+import { clampToI32 } from "../host/numbers.js";
+import type { ElementReader } from "./codec.js";
+import { dependencies, type Instruction, type Primitive, reduceIdentity, type ScalarCode } from "./scalar.js";
 
 type Compute = (a: number, b: number, c: number) => number;
 
@@ -22,7 +23,7 @@ const FLOAT: Record<Primitive, Compute> = {
   equal: (a, b) => Number(a === b),
   select: (a, b, c) => (a ? b : c),
   to_f32: (a) => a,
-  to_i32: (a) => Math.max(-(2 ** 31), Math.min(2 ** 31 - 1, a)),
+  to_i32: clampToI32,
   from_bits: (a) => new Float32Array(Int32Array.of(a).buffer)[0],
   bits: (a) => new Int32Array(Float32Array.of(a).buffer)[0],
 };

@@ -1,0 +1,55 @@
+import type { Scalar, ScalarBuilder } from "./scalar.js";
+
+/** The functions that the scalar language has no primitive for. */
+
+/** The exponent is capped, because what follows an overflow is undefined in WGSL. */
+export function sigmoid(scalars: ScalarBuilder, x: Scalar): Scalar {
+  return scalars.div(1, scalars.add(1, scalars.apply("exp", scalars.apply("min", scalars.apply("neg", x), 87))));
+}
+
+/** Abramowitz and Stegun 7.1.26: within 1.5e-7. */
+export function erf(scalars: ScalarBuilder, x: Scalar): Scalar {
+  const t = scalars.div(1, scalars.add(1, scalars.mul(0.3275911, scalars.apply("abs", x))));
+  const series = [-1.453152027, 1.421413741, -0.284496736, 0.254829592].reduce(
+    (sum, coefficient) => scalars.mul(scalars.add(sum, coefficient), t),
+    scalars.mul(1.061405429, t),
+  );
+  const tail = scalars.mul(series, scalars.apply("exp", scalars.apply("neg", scalars.mul(x, x))));
+  return scalars.select(scalars.compare("less", x, 0), scalars.sub(tail, 1), scalars.sub(1, tail));
+}
+
+/** From 2^23 on, every f32 is whole. */
+export function floor(scalars: ScalarBuilder, x: Scalar): Scalar {
+  const cut = scalars.cast(scalars.cast(x, "i32"), "f32");
+  const below = scalars.select(scalars.compare("less", x, cut), scalars.sub(cut, 1), cut);
+  return scalars.select(scalars.compare("less", scalars.apply("abs", x), 2 ** 23), below, x);
+}
+
+/** Pi, in parts whose products with a count of half turns are exact while that is below 2^14. */
+const PI_PARTS = [
+  3.140625,
+  9.670257568359375e-4,
+  6.276145577430725e-7,
+  Math.PI - 3.140625 - 9.670257568359375e-4 - 6.276145577430725e-7,
+];
+
+/** sin(x + halfTurns * pi), by a series about the nearest zero. Drivers' own is poor at large angles. */
+export function sine(scalars: ScalarBuilder, x: Scalar, halfTurns: 0 | 0.5): Scalar {
+  const zero = floor(scalars, scalars.add(scalars.mul(x, 1 / Math.PI), 0.5 + halfTurns));
+  const count = scalars.sub(zero, halfTurns);
+  // The clamp keeps a compiler that reorders sums from adding the parts up again.
+  const rest = PI_PARTS.reduce(
+    (left, part) => scalars.apply("min", scalars.sub(left, scalars.mul(count, part)), 1e30),
+    x,
+  );
+  const square = scalars.mul(rest, rest);
+  const series = [110, 72, 42, 20, 6].reduce(
+    (inner, divisor) => scalars.sub(1, scalars.mul(scalars.mul(square, 1 / divisor), inner)),
+    scalars.constant(1, "f32"),
+  );
+  const half = scalars.mul(zero, 0.5);
+  return scalars.mul(
+    series,
+    scalars.select(scalars.compare("equal", floor(scalars, half), half), rest, scalars.apply("neg", rest)),
+  );
+}

@@ -1,0 +1,67 @@
+import { elementCount } from "../dim.js";
+import { demand, demandAxis, type Op } from "./op.js";
+
+/** `gather` along any axis. An index outside it reads the nearest place. */
+const take: Op<{ axis: number }> = {
+  infer([x, indices], { axis }) {
+    demandAxis(axis, x.shape);
+    demand(indices.dtype === "i32", "it takes i32 indices");
+    demand(x.shape[axis] !== 0 || elementCount(indices.shape) === 0, "the axis is empty");
+    return { dtype: x.dtype, shape: x.shape.toSpliced(axis, 1, ...indices.shape) };
+  },
+  mixedAxis: (_, { axis }) => axis,
+  body({ indexing, at, inputShapes: [source, indices], read }, { axis }) {
+    const [before, after] = [elementCount(source.slice(0, axis)), elementCount(source.slice(axis + 1))];
+    const [outer, index, inner] = indexing.coordinates(at, [before, elementCount(indices), after]);
+    return read(
+      0,
+      indexing.flatten([outer, indexing.clamp(read(1, index), source[axis]), inner], [before, source[axis], after]),
+    );
+  },
+};
+
+/** A window that slides over each spatial axis. It starts `pads` before the first place, and has `outputs` positions. */
+export interface Window {
+  readonly sizes: readonly number[];
+  readonly strides: readonly number[];
+  readonly dilations: readonly number[];
+  readonly pads: readonly number[];
+  readonly outputs: readonly number[];
+}
+
+/**
+ * From x [batch, ...spatial, channels], each window's values: [batch, ...outputs, taps, channels], or with `tap`, those of
+ * that one, without its axis. A place outside x has the value `fill`. A convolution is `linear` over these.
+ */
+const patches: Op<Window & { readonly fill: number; readonly tap?: number }> = {
+  infer([{ dtype, shape }], { sizes, outputs, tap }) {
+    demand(
+      dtype === "f32" && shape.length === sizes.length + 2,
+      "it takes a batch, an axis for each of the window's, and channels",
+    );
+    return {
+      dtype,
+      shape: [shape[0], ...outputs, ...(tap === undefined ? [elementCount(sizes)] : []), ...shape.slice(-1)],
+    };
+  },
+  access: () => ({ kind: "memory" }),
+  body({ scalars, indexing, at, shape, inputShapes: [source], read }, { sizes, strides, dilations, pads, fill, tap }) {
+    const coordinates = indexing.coordinates(at, shape);
+    const taps = indexing.coordinates(tap === undefined ? coordinates[sizes.length + 1] : indexing.sum([], tap), sizes);
+    const wanted = taps.map((own, axis) => {
+      const padded = indexing.sum([
+        [coordinates[axis + 1], strides[axis]],
+        [own, dilations[axis]],
+      ]);
+      return pads[axis] === 0 ? padded : scalars.sub(padded, pads[axis]);
+    });
+    const nearest = wanted.map((place, axis) => indexing.clamp(place, Math.max(1, source[axis + 1])));
+    return wanted.reduce(
+      (value, place, axis) =>
+        place === nearest[axis] ? value : scalars.select(scalars.compare("equal", place, nearest[axis]), value, fill),
+      read(0, indexing.flatten([coordinates[0], ...nearest, coordinates[shape.length - 1]], source)),
+    );
+  },
+};
+
+export const windowOps = { take, patches };

@@ -1,0 +1,24 @@
+import type { EncoderSettings, Pooling } from "./settings.js";
+
+/** One text's hidden states, a row for each of its tokens. */
+type Rows = readonly Float32Array[];
+
+function summed(rows: Rows, divisor: number): Float32Array {
+  const totals = new Float64Array(rows[0].length);
+  for (const row of rows) for (let at = 0; at < row.length; at++) totals[at] += row[at];
+  return Float32Array.from(totals, (total) => total / divisor);
+}
+
+const POOLS: Readonly<Record<Pooling, (rows: Rows) => Float32Array>> = {
+  cls: (rows) => rows[0],
+  lasttoken: (rows) => rows[rows.length - 1],
+  max: (rows) => rows.reduce((best, row) => best.map((value, at) => Math.max(value, row[at]))),
+  mean: (rows) => summed(rows, rows.length),
+  mean_sqrt_len_tokens: (rows) => summed(rows, Math.sqrt(rows.length)),
+};
+
+export function pool(rows: Rows, { pooling, normalize }: Pick<EncoderSettings, "pooling" | "normalize">): Float32Array {
+  const vector = Float32Array.from(pooling.flatMap((mode) => [...POOLS[mode](rows)]));
+  const length = Math.max(1e-12, Math.sqrt(vector.reduce((total, value) => total + value * value, 0)));
+  return normalize ? vector.map((value) => value / length) : vector;
+}

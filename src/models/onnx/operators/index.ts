@@ -1,0 +1,14 @@
+import { ELEMENTWISE } from "./elementwise.js";
+import { IMAGES } from "./images.js";
+import { INDEXING } from "./indexing.js";
+import type { Operator } from "./operator.js";
+import { PRODUCTS } from "./products.js";
+import { REDUCTIONS } from "./reductions.js";
+import { SHAPES } from "./shapes.js";
+
+export const OPERATORS: ReadonlyMap<string, Operator> = new Map(
+  Object.entries({ ...ELEMENTWISE, ...SHAPES, ...INDEXING, ...REDUCTIONS, ...PRODUCTS, ...IMAGES }),
+);
+
+/** A later one may define an operator anew. In an earlier one, what is not defined alike has attributes that are refused. */
+export const LAST_OPSET = 27;

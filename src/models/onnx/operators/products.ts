@@ -1,0 +1,37 @@
+import type { Tensor } from "../../../graph/builder.js";
+import { invalid } from "../scope.js";
+import { any, type Call, type Operators } from "./operator.js";
+
+function multiply({ graph, inputs: [a, b] }: Call): Tensor {
+  const [isRow, isColumn] = [a.shape.length === 1, b.shape.length === 1];
+  const product = graph.apply("matmul", [isRow ? graph.unsqueeze(a, 0) : a, isColumn ? graph.unsqueeze(b, 1) : b]);
+  const { shape } = product;
+  return graph.reshape(product, [
+    ...shape.slice(0, -2),
+    ...(isRow ? [] : shape.slice(-2, -1)),
+    ...(isColumn ? [] : shape.slice(-1)),
+  ]);
+}
+
+function general(call: Call): Tensor {
+  const {
+    graph,
+    inputs: [a, b, c],
+  } = call;
+  if (a.shape.length !== 2 || b.shape.length !== 2) invalid("it takes two matrices");
+  const scaled = (x: Tensor, name: string): Tensor =>
+    call.number(name, 1) === 1 ? x : graph.mul(x, call.number(name));
+  const product = scaled(
+    graph.apply("linear", [
+      call.number("transA", 0) ? graph.transpose(a) : a,
+      call.number("transB", 0) ? b : graph.transpose(b),
+    ]),
+    "alpha",
+  );
+  return c ? graph.add(product, scaled(c, "beta")) : product;
+}
+
+export const PRODUCTS: Operators = {
+  MatMul: { inputs: [2, 2], build: multiply },
+  Gemm: { inputs: [2, 3], attributes: any("alpha", "beta", "transA", "transB"), build: general },
+};

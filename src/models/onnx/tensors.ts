@@ -1,0 +1,110 @@
+import { view } from "../../graph/codec.js";
+import { elementCount, formatShape } from "../../graph/dim.js";
+import type { DType } from "../../graph/format.js";
+import { bytesOf, type LazyParam } from "../../graph/param.js";
+import type { ByteSource } from "../../host/host.js";
+import { quote } from "../../host/text.js";
+import { corruptFile } from "../stored.js";
+import { lazyTensor } from "../tensor-file.js";
+import { type Extent, lastOf, numberAt, type WireReader } from "./wire.js";
+
+const TYPE_NAMES =
+  "UNDEFINED FLOAT UINT8 INT8 UINT16 INT16 INT32 INT64 STRING BOOL FLOAT16 DOUBLE UINT32 UINT64 COMPLEX64 COMPLEX128 BFLOAT16".split(
+    " ",
+  );
+
+export const typeName = (code: number): string => TYPE_NAMES[code] ?? `type ${code}`;
+
+/** The types that are supported: as they are computed, as safetensors names them, their bytes, and their field in a tensor. */
+export const TYPES: Readonly<
+  Record<string, { dtype: DType; stored: string; bytes: number; field: number } | undefined>
+> = {
+  FLOAT: { dtype: "f32", stored: "F32", bytes: 4, field: 4 },
+  INT32: { dtype: "i32", stored: "I32", bytes: 4, field: 5 },
+  INT64: { dtype: "i32", stored: "I64", bytes: 8, field: 7 },
+  BOOL: { dtype: "bool", stored: "BOOL", bytes: 1, field: 5 },
+};
+
+export interface OnnxTensor {
+  readonly name: string;
+  readonly type: string;
+  readonly shape: readonly number[];
+  /** Absent for a type that is not supported. */
+  readonly param?: LazyParam;
+  /** For one that is small enough to decide a shape. An int64 may be beyond an i32. */
+  readonly values?: readonly number[];
+}
+
+/** Opens the file that a tensor's external data names. */
+export type OpenExternal = (location: string) => Promise<ByteSource>;
+
+const MOST_KNOWN = { f32: 8, i32: 1024, bool: 1024 };
+
+function inMemory(name: string, bytes: Uint8Array): ByteSource {
+  return {
+    name,
+    size: bytes.length,
+    read: async (offset, target) => target.set(bytes.subarray(offset, offset + target.length)),
+  };
+}
+
+/** A tensor that an attribute spells out. */
+export function literalTensor(
+  values: readonly number[],
+  shape: readonly number[],
+  type: "FLOAT" | "INT64",
+): OnnxTensor {
+  const bytes = bytesOf(type === "FLOAT" ? Float32Array.from(values) : Float64Array.from(values));
+  const stored = { dtype: type === "FLOAT" ? "F32" : "F64", shape, source: inMemory("an attribute", bytes), offset: 0 };
+  return { name: "", type, shape, values, param: type === "FLOAT" ? lazyTensor("", stored) : undefined };
+}
+
+export async function readTensor(
+  wire: WireReader,
+  extent: bigint | Extent | undefined,
+  openExternal: OpenExternal,
+): Promise<OnnxTensor> {
+  const message = await wire.message(extent);
+  const [name, type] = [await wire.text(lastOf(message, 8)), typeName(numberAt(message, 2))];
+  const shape = (await wire.integers(message, 1)).map(Number);
+  const layout = TYPES[type];
+  if (!layout) return { name, type, shape };
+  const size = elementCount(shape) * layout.bytes;
+  const corrupt = (reason: string): Error =>
+    corruptFile(wire.source, `has a tensor ${quote(name)} of shape ${formatShape(shape)} ${reason}`);
+  if (!Number.isSafeInteger(size) || shape.some((dim) => dim < 0)) throw corrupt("that no tensor can have");
+
+  const packed =
+    type === "FLOAT" && message.get(layout.field)?.length === 1 ? lastOf(message, layout.field) : undefined;
+  let [source, place] = [wire.source, lastOf(message, 9) ?? packed];
+  if (numberAt(message, 14) === 1) {
+    const entries = await wire.each(message, 13, async (value) => {
+      const entry = await wire.message(value);
+      return [await wire.text(lastOf(entry, 1)), await wire.text(lastOf(entry, 2))];
+    });
+    const { location = "", offset = 0, length = size } = Object.fromEntries(entries);
+    source = await openExternal(location);
+    place = { start: Number(offset), end: Number(offset) + Number(length) };
+  } else if (place === undefined) {
+    const integers = type === "FLOAT" ? [] : await wire.integers(message, layout.field);
+    const Narrow = type === "BOOL" ? Uint8Array : Int32Array;
+    const array =
+      type === "FLOAT"
+        ? Float32Array.from(await wire.floats(message, layout.field))
+        : type === "INT64"
+          ? BigInt64Array.from(integers)
+          : new Narrow(integers.map(Number));
+    [source, place] = [inMemory(source.name, bytesOf(array)), { start: 0, end: array.byteLength }];
+  }
+  if (typeof place === "bigint" || place.end - place.start !== size) throw corrupt(`whose data is not ${size} bytes`);
+  if (!(Number.isInteger(place.start) && place.start >= 0 && place.end <= source.size))
+    throw corrupt(`whose data is not within ${source.name}`);
+
+  const param = lazyTensor(name, { dtype: layout.stored, shape, source, offset: place.start });
+  if (elementCount(shape) > MOST_KNOWN[layout.dtype]) return { name, type, shape, param };
+  const bytes = new Uint8Array(size);
+  if (source === wire.source) bytes.set(await wire.bytes(place));
+  else await source.read(place.start, bytes);
+  const array = { FLOAT: Float32Array, INT32: Int32Array, INT64: BigInt64Array }[type] ?? Uint8Array;
+  return { name, type, shape, param, values: Array.from(view<ArrayLike<number | bigint>>(array, bytes), Number) };
+}
