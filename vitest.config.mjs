@@ -18,7 +18,7 @@ const QUICK_DRIVER = { GALLIVM_PERF: "nopt", MESA_SHADER_CACHE_DIR: resolve("nod
 const SCALED = [
   "tests/{kernels,property}/*.test.ts",
   "tests/gguf/files.test.ts",
-  "tests/{batching,data-parallel,drafting,families,gradients,hardware-paths,models,pin,pipelines,ranks,replay,server,training}.test.ts",
+  "tests/{batching,data-parallel,drafting,families,gradients,hardware-paths,models,onnx,pin,pipelines,ranks,replay,server,training}.test.ts",
 ];
 
 export default defineConfig({

@@ -25,13 +25,11 @@ export function floor(scalars: ScalarBuilder, x: Scalar): Scalar {
   return scalars.select(scalars.compare("less", scalars.apply("abs", x), 2 ** 23), below, x);
 }
 
-/** Pi, in parts whose products with a count of half turns are exact while that is below 2^14. */
-const PI_PARTS = [
-  3.140625,
-  9.670257568359375e-4,
-  6.276145577430725e-7,
-  Math.PI - 3.140625 - 9.670257568359375e-4 - 6.276145577430725e-7,
-];
+/** Pi, in parts of 7 bits and the rest. Their products with a count of half turns are exact while that is below 2^16. */
+const PI_PARTS = [5, 12, 19, 52].map((bits, index, all) => {
+  const cut = (own: number | undefined): number => (own === undefined ? 0 : Math.floor(Math.PI * 2 ** own) / 2 ** own);
+  return cut(bits) - cut(all[index - 1]);
+});
 
 /** sin(x + halfTurns * pi), by a series about the nearest zero. Drivers' own is poor at large angles. */
 export function sine(scalars: ScalarBuilder, x: Scalar, halfTurns: 0 | 0.5): Scalar {

@@ -53,9 +53,12 @@ export async function locateWeights(files: ModelFiles): Promise<Located> {
   const names = await files.list();
   if (names.includes("graph.json")) return identify(files, "graph.json");
   const own = candidatesAmong(names, files);
-  for (const name of own.length === 0 ? ["model.onnx", "onnx/model.onnx"] : [])
+  // Safetensors with no config are more likely an ONNX model's inputs than a model.
+  const isBare = own.length === 0 || (own.every(isSafetensors) && !names.includes("config.json"));
+  for (const name of isBare ? ["model.onnx", "onnx/model.onnx"] : [])
     if (await files.open(name)) return identify(files, name);
-  const candidates = own.length > 0 ? own : names.filter((name) => /\.onnx$/i.test(name));
+  const graphs = isBare ? names.filter((name) => /\.onnx$/i.test(name)) : [];
+  const candidates = graphs.length > 0 ? graphs : own;
   if (candidates.length === 1) return identify(files, candidates[0]);
   if (candidates.length > 1) {
     const byTag =

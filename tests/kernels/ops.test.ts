@@ -21,6 +21,7 @@ it("has values from PyTorch for every op, apart from those with tests of their o
     "mix_routes",
     "silu_convolution",
     "gated_delta",
+    "exchange",
   ];
   const covered = new Set([...fixture.cases.map(({ op }) => op), ...own]);
   expect(Object.keys(OPS).filter((op) => !covered.has(op))).toEqual([]);

@@ -162,7 +162,13 @@ export function loadRun(module: WasmModule, operand: number, index: string): str
     return vectorOf(
       range(4).map((offset) => loadElement(module, operand, remainder(add(index, offset), rows * columns))),
     );
-  const vector = module.access("v128.load", operand, module.address(operand, mul(index, elementBytes(format))));
+  return readFour(module, operand, module.address(operand, mul(index, elementBytes(format))));
+}
+
+/** The four values at an address in a dense operand. */
+export function readFour(module: WasmModule, operand: number, address: string): string {
+  const format = module.operands[operand].format as DenseFormat;
+  const vector = module.access("v128.load", operand, address);
   return elementBytes(format) === 4 ? vector : widen(module, format, vector);
 }
 

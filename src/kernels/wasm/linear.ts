@@ -4,7 +4,7 @@ import { type Lines, range } from "../code.js";
 import { expertRows, type LinearKernel, type Section, weightFormats } from "../kernel.js";
 import { stagingOf } from "../staging.js";
 import { type BandPlan, type Place, planBands } from "./bands.js";
-import { laneOfRow, readEight, vectorOf } from "./decode.js";
+import { laneOfRow, readEight, readFour, vectorOf } from "./decode.js";
 import { add, call, get, hoistConstants, loop, min, mul, op, set, term, type WasmModule, when } from "./module.js";
 import { dotResult, packedDot, suitsNarrowDot } from "./packed-dot.js";
 import { loadRouteField } from "./route.js";
@@ -45,13 +45,25 @@ function floatDots(module: WasmModule, operand: number, tap: number, staged: Sta
       ),
     ]),
   ];
+  // V8 moves all of an iteration's loads to its start, and with those of eight values, a tile's sums are spilled.
+  const quad = [
+    range(rows).map((row) =>
+      set(`vx${row}`, readFour(module, staged.operand, add(get(`x${row}`), mul(get("at"), 4 / size)))),
+    ),
+    range(4).map((lane) => [
+      set("vw", readFour(module, operand, add(get(`weights${lane}`), get("at")))),
+      range(rows).map((row) =>
+        set(`vpart${lane}_${row}`, module.multiplyAdd(get("vw"), get(`vx${row}`), get(`vpart${lane}_${row}`))),
+      ),
+    ]),
+  ];
   return [
     range(4).map((lane) => [
       set(`weights${lane}`, module.address(operand, mul(weightRowOf({ tap, lane }), depth * size))),
       range(rows).map((row) => set(`vpart${lane}_${row}`, module.bits(0))),
     ]),
-    hoistConstants(loop("at", 0, whole, 8, step(8))),
-    whole < depth && step(depth - whole),
+    hoistConstants(rows > 1 ? loop("at", 0, whole * size, 4 * size, quad) : loop("at", 0, whole, 8, step(8))),
+    whole < depth && [set("at", term(whole)), step(depth - whole)],
   ];
 }
 
