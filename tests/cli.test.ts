@@ -161,8 +161,8 @@ it.each([
   [1, "no tokenizer.json", ["generate", plan, "--model", modelPath("gpt2"), "--prompt", "a"]],
   [
     1,
-    "cannot honour drafting.mode",
-    ["generate", planFile({ model, drafting: { mode: "prompt_lookup", max_draft_tokens: 1 } }), "--prompt", "a"],
+    "embedded",
+    ["generate", planFile({ model, drafting: { mode: "embedded", max_draft_tokens: 1 } }), "--prompt", "a"],
   ],
   [1, "do not fit the context", ["bench", plan, "--prompt-tokens", "150"]],
 ])("exits %i with no stack trace: %s", async (status, says, args) => {

@@ -168,3 +168,8 @@ export interface Host {
   /** Lets timers and I/O callbacks run. */
   yieldToEventLoop(): Promise<void>;
 }
+
+declare global {
+  /** It lets a program that has no WebGPU types check against these declarations. */
+  interface GPUAdapter {}
+}

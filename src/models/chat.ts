@@ -10,12 +10,17 @@ export interface ChatMessage {
 
 type Variables = Readonly<Record<string, unknown>>;
 
-export function parseTemplate(source: string): Template {
+function parseTemplate(source: string): Template {
   try {
     return new Template(source);
   } catch (error) {
     throw new PlanrunError("model_unsupported", `the chat template cannot be parsed: ${messageOf(error)}`);
   }
+}
+
+/** It throws if the template cannot be parsed. */
+export function checkTemplate(source: string): void {
+  parseTemplate(source);
 }
 
 /** Turns messages into a prompt. Their text is data to the template, and is never itself read as one. */

@@ -80,7 +80,7 @@ export function statedChatTemplate({ disk }: Host, plan: ExecutionPlan): string 
 export async function checkTemplate(host: Host, plan: ExecutionPlan): Promise<Finding[]> {
   try {
     const template = statedChatTemplate(host, plan);
-    if (template !== undefined) (await import("../models/chat.js")).parseTemplate(template);
+    if (template !== undefined) (await import("../models/chat.js")).checkTemplate(template);
     return [];
   } catch (error) {
     return [faultOf(error, ["generation", "chat_template"])];
