@@ -8,75 +8,86 @@ import { bindShape, elementCount } from "../src/graph/dim.js";
 import { tensorFileBytes } from "../src/models/tensor-file.js";
 import { saveFile } from "../src/node/files.js";
 import { planrun } from "./support/cli.js";
-import { mockHub } from "./support/hub.js";
+import { hubEnvironment, mockHub } from "./support/hub.js";
 import { editedModel, scratchFolder, withKeys } from "./support/models.js";
 
 // The examples run as they are written, in a project that has planrun installed, against a hub that serves a tiny model.
 const tiny = editedModel("llama-tied", { "config.json": withKeys({ max_position_embeddings: 2048 }) });
-const hub = await mockHub(tiny, "HuggingFaceTB/SmolLM2-135M-Instruct");
-afterAll(() => hub.close());
-const env = { HF_ENDPOINT: hub.url, HF_HOME: scratchFolder(), HF_HUB_CACHE: "", HF_HUB_OFFLINE: "" };
+const hubs = {
+  generator: await mockHub(tiny, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+  encoder: await mockHub("tests/fixtures/onnx/bert", "sentence-transformers/all-MiniLM-L6-v2"),
+};
+afterAll(() => Promise.all(Object.values(hubs).map((hub) => hub.close())));
+const home = scratchFolder();
 
-function project() {
+const ones = (tensors) =>
+  tensorFileBytes(
+    Object.entries(tensors).map(([name, { shape: written }]) => {
+      const shape = bindShape(written, { batch: 2 });
+      return { name, dtype: "f32", shape, values: () => new Float32Array(elementCount(shape)).fill(1) };
+    }),
+  );
+
+async function project(page) {
   const cwd = join(scratchFolder(), "project");
   mkdirSync(join(cwd, "node_modules"), { recursive: true });
   symlinkSync(resolve("."), join(cwd, "node_modules/planrun"));
   symlinkSync(resolve("examples"), join(cwd, "examples"));
   cpSync("README.md", join(cwd, "README.md"));
   for (const copy of ["plans", "../before/plans"]) cpSync("plans", join(cwd, copy), { recursive: true });
-  return cwd;
+  if (page === "docs/onnx.md") {
+    cpSync("tests/fixtures/onnx/symbolic.onnx", join(cwd, "net.onnx"));
+    await saveFile(join(cwd, "in.safetensors"), ones({ x: { shape: [2, 3, 4] } }));
+  }
+  return { cwd, env: hubEnvironment(page === "docs/embeddings.md" ? hubs.encoder : hubs.generator, home) };
 }
 
-async function runCommands(text, cwd) {
+async function runCommands(text, place) {
   for (const [, command] of text.matchAll(/npx planrun ([^#>\n]*)/g)) {
     const args = [...command.matchAll(/"([^"]*)"|\S+/g)].map(([word, quoted]) => quoted ?? word);
-    expect(await planrun(args, { cwd, env }), command).toMatchObject({ status: 0 });
+    expect(await planrun(args, place), command).toMatchObject({ status: 0 });
   }
 }
 
 /** Saves an example, and runs the command that `argsFor` makes of its name. */
 function saved(name, argsFor) {
-  return (text, cwd) => {
-    writeFileSync(join(cwd, name), text);
-    return planrun(argsFor(name), { cwd, env });
+  return (text, place) => {
+    writeFileSync(join(place.cwd, name), text);
+    return planrun(argsFor(name), place);
   };
 }
 
+const validated = (name) => async (text, place) =>
+  expect(await saved(name, () => ["validate", "--strict", name])(text, place)).toMatchObject({ status: 0 });
+
 const RUNNERS = {
   sh: runCommands,
-  "yaml workflow": (text, cwd) =>
+  "yaml workflow": (text, place) =>
     runCommands(
       parse(text)
         .jobs.plans.steps.map(({ run }) => run)
         .join("\n"),
-      cwd,
+      place,
     ),
-  yaml: async (text, cwd) =>
-    expect(await saved("example.yaml", (name) => ["validate", "--strict", name])(text, cwd)).toMatchObject({
-      status: 0,
-    }),
-  json: async (text, cwd) => {
+  yaml: validated("example.yaml"),
+  "yaml plan": validated("plan.yaml"),
+  json: async (text, place) => {
     const { stdout } = await saved("policy.json", (name) => [
       "validate",
       "plans/default.yaml",
       "plans/quantized.yaml",
       "--policy",
       name,
-    ])(text, cwd);
+    ])(text, place);
     expect(stdout).toMatch(/default.yaml: refused.*\n.*quantized.yaml: valid/);
   },
-  "json graph": async (text, cwd) => {
+  "json graph": async (text, { cwd }) => {
     const { inputs, params } = JSON.parse(text);
-    const ones = (tensors) =>
-      Object.entries(tensors).map(([name, { shape: written }]) => {
-        const shape = bindShape(written, { batch: 2 });
-        return { name, dtype: "f32", shape, values: () => new Float32Array(elementCount(shape)).fill(1) };
-      });
     writeFileSync(join(cwd, "net.json"), text);
-    await saveFile(join(cwd, "net.safetensors"), tensorFileBytes(ones(params)));
-    await saveFile(join(cwd, "in.safetensors"), tensorFileBytes(ones(inputs)));
+    await saveFile(join(cwd, "net.safetensors"), ones(params));
+    await saveFile(join(cwd, "in.safetensors"), ones(inputs));
   },
-  js: async (text, cwd) => {
+  js: async (text, { cwd, env }) => {
     writeFileSync(join(cwd, "example.mjs"), text);
     expect(
       (await promisify(execFile)(process.execPath, ["example.mjs"], { cwd, env: { ...process.env, ...env } })).stdout,
@@ -88,10 +99,10 @@ describe.each(["README.md", ...readdirSync("docs").map((name) => `docs/${name}`)
   const text = readFileSync(page, "utf8");
 
   it("has examples that run, and links that lead somewhere", async () => {
-    const cwd = project();
+    const place = await project(page);
     // That one is run in Chromium, by the long tests.
     for (const [, language, example] of text.matchAll(/^```(.+)\n([\s\S]*?)^```$/gm))
-      if (language !== "js browser") await RUNNERS[language](example, cwd);
+      if (language !== "js browser") await RUNNERS[language](example, place);
     const scripts = Object.keys(JSON.parse(readFileSync("package.json")).scripts);
     for (const [, script] of text.matchAll(/npm run ([\w:]+)/g)) expect(scripts).toContain(script);
     expect(
