@@ -57,6 +57,12 @@ describe.each(DEVICES)("on $backend", (device) => {
   });
 });
 
+it("stores a convolution's patches only where its windows do not overlap", async () => {
+  const { graph } = await read(pathOf("filters.onnx"));
+  const ops = graph.nodes.map(({ op }) => op).filter((op) => op === "convolve" || op === "patches");
+  expect(ops).toEqual(["convolve", "convolve", "patches"]);
+});
+
 describe("shapes", () => {
   it("stay symbolic where arithmetic allows, and otherwise only what is needed is fixed", async () => {
     const opens = await Promise.all(

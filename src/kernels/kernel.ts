@@ -1,6 +1,8 @@
+import { elementCount } from "../graph/dim.js";
 import { type Format, type Matrix, roundUp } from "../graph/format.js";
 import type { RouteAttrs, Routing } from "../graph/ops/experts.js";
 import type { DeltaAttrs } from "../graph/ops/recurrent.js";
+import type { Window } from "../graph/ops/windows.js";
 import type { ScalarCode } from "../graph/scalar.js";
 import { digestText } from "../host/digest.js";
 import type { AttentionGeometry, LinearGeometry } from "../host/profile.js";
@@ -87,6 +89,18 @@ export interface LinearKernel extends KernelBase {
     /** How many pairs read each row of the input. */
     readonly pairsPerInput: number;
   };
+  /** For a convolution. The input's rows are then the places of images, and a row of the kernel is one window's. */
+  readonly window?: ImageWindow;
+}
+
+export interface ImageWindow extends Window {
+  /** The size of an image. */
+  readonly extents: readonly number[];
+}
+
+/** The length of each dot product. */
+export function depthOf({ operands, input, window }: LinearKernel): number {
+  return operands[input].columns * elementCount(window?.sizes ?? []);
 }
 
 export function weightOperands({ sections }: LinearKernel): number[] {

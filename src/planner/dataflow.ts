@@ -3,6 +3,7 @@ import type { GraphData, LeafNode, Node } from "../graph/node.js";
 import type { Routing } from "../graph/ops/experts.js";
 import { opNamed } from "../graph/ops/index.js";
 import type { Op } from "../graph/ops/op.js";
+import type { Window } from "../graph/ops/windows.js";
 
 export interface Use {
   readonly node: number;
@@ -15,6 +16,10 @@ export function opOf(node: Node): Op<object> | undefined {
 
 export function isLinear(node: Node): boolean {
   return opOf(node)?.kernel === "linear";
+}
+
+export function windowOf(node: Node): Window | undefined {
+  return node.op === "convolve" ? (node.attrs as Window) : undefined;
 }
 
 export function routingOf(node: Node): Routing | undefined {

@@ -7,12 +7,13 @@ import type { RouteAttrs } from "../graph/ops/experts.js";
 import { opNamed } from "../graph/ops/index.js";
 import type { BodyContext } from "../graph/ops/op.js";
 import type { DeltaAttrs } from "../graph/ops/recurrent.js";
+import { spanOf } from "../graph/ops/windows.js";
 import { type Scalar, ScalarBuilder } from "../graph/scalar.js";
 import type { PhaseGeometry } from "../host/profile.js";
 import { type Body, type KernelDescription, type Operand, partialOf, type Tap } from "../kernels/kernel.js";
 import { stagingOf } from "../kernels/staging.js";
 import type { BoundGraph } from "./binding.js";
-import { type Dataflow, isLinear, routingOf } from "./dataflow.js";
+import { type Dataflow, isLinear, routingOf, windowOf } from "./dataflow.js";
 import { type Cluster, type FusedGroup, membersOf } from "./group.js";
 import type { LirTemplate } from "./template.js";
 
@@ -193,7 +194,9 @@ function describeLinear(context: DescribeContext, table: OperandTable, clusters:
     depth,
     weights.map((operand) => table.operands[operand].format),
   );
-  const staged = context.stagesInputs ? table.scratch([inputRows, rowBytes / 4], weights[0]) : undefined;
+  const window = windowOf(bound.nodes[first]);
+  const stagedRows = window ? bound.shapeOf(x)[0] * elementCount(spanOf(window)) : inputRows;
+  const staged = context.stagesInputs ? table.scratch([stagedRows, rowBytes / 4], weights[0]) : undefined;
   const attrs = routingOf(bound.nodes[first]);
   // A run of cached experts names a place, and not an expert.
   const places = bound.nodes[first].op === "banked_linear" && { first: 0 };
@@ -206,6 +209,7 @@ function describeLinear(context: DescribeContext, table: OperandTable, clusters:
     sections,
     geometry: geometry.linear,
     routing,
+    window: window && { ...window, extents: bound.shapeOf(x).slice(1, -1) },
   };
 }
 

@@ -2,7 +2,7 @@ import type { Dim } from "../graph/dim.js";
 import type { GraphData } from "../graph/node.js";
 import type { Access } from "../graph/ops/op.js";
 import { MAX_TAPS } from "../kernels/kernel.js";
-import { Dataflow, isLinear, opOf, routingOf, type Use } from "./dataflow.js";
+import { Dataflow, isLinear, opOf, routingOf, type Use, windowOf } from "./dataflow.js";
 import { bindingsOf, externalInputs, type FusedGroup, membersOf } from "./group.js";
 import { distinct, follow, type Reach, SAME } from "./reach.js";
 import type { Target } from "./target.js";
@@ -195,7 +195,7 @@ class Fusion {
   /** Linear ops can share a kernel only if this is the same for them. */
   #rowsReadBy(id: number): string {
     const node = this.#flow.nodes[id];
-    return JSON.stringify([node.inputs[0], node.inputs[2], routingOf(node), node.block]);
+    return JSON.stringify([node.inputs[0], node.inputs[2], routingOf(node), windowOf(node), node.block]);
   }
 }
 

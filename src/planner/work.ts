@@ -1,7 +1,9 @@
+import { elementCount } from "../graph/dim.js";
 import { type Matrix, storedBytes } from "../graph/format.js";
 import { sum } from "../host/numbers.js";
 import {
   type AttentionKernel,
+  depthOf,
   type KernelDescription,
   type LinearKernel,
   matrixRows,
@@ -20,15 +22,16 @@ export interface Work {
 const rowBytes = (matrix: Matrix): number => storedBytes(matrix) / Math.max(1, matrix.rows);
 
 function linearWork(kernel: LinearKernel, rows: number): Work {
-  const { sections, operands, input, routing } = kernel;
-  const depth = operands[input].columns;
+  const { sections, operands, input, routing, window } = kernel;
+  const inputRows = window ? (rows * elementCount(window.extents)) / elementCount(window.outputs) : rows;
   const weights = weightOperands(kernel);
   const matrices = routing ? (Math.min(rows, routing.experts) * routing.held) / routing.experts : 1;
   return {
-    operations: rows * depth * sum(sections.map(({ columns, taps }) => columns * taps.length)),
+    operations: rows * depthOf(kernel) * sum(sections.map(({ columns, taps }) => columns * taps.length)),
     bytes:
       matrices * sum(weights.map((operand) => matrixRows(kernel, operand) * rowBytes(operands[operand]))) +
-      4 * rows * (depth + sum(sections.map(({ columns, body }) => columns * body.values.length))),
+      4 * inputRows * operands[input].columns +
+      4 * rows * sum(sections.map(({ columns, body }) => columns * body.values.length)),
   };
 }
 

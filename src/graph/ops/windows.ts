@@ -1,5 +1,6 @@
+import type { GraphBuilder, Tensor } from "../builder.js";
 import { elementCount } from "../dim.js";
-import { demand, demandAxis, type Op } from "./op.js";
+import { demand, demandAxis, demandDtypes, type Op } from "./op.js";
 
 /** `gather` along any axis. An index outside it reads the nearest place. */
 const take: Op<{ axis: number }> = {
@@ -31,7 +32,7 @@ export interface Window {
 
 /**
  * From x [batch, ...spatial, channels], each window's values: [batch, ...outputs, taps, channels], or with `tap`, those of
- * that one, without its axis. A place outside x has the value `fill`. A convolution is `linear` over these.
+ * that one, without its axis. A place outside x has the value `fill`.
  */
 const patches: Op<Window & { readonly fill: number; readonly tap?: number }> = {
   infer([{ dtype, shape }], { sizes, outputs, tap }) {
@@ -64,4 +65,32 @@ const patches: Op<Window & { readonly fill: number; readonly tap?: number }> = {
   },
 };
 
-export const windowOps = { take, patches };
+/** For each spatial axis, how many places the windows span, padding included. */
+export function spanOf({ sizes, strides, dilations, outputs }: Window): number[] {
+  return sizes.map((size, axis) => (outputs[axis] - 1) * strides[axis] + (size - 1) * dilations[axis] + 1);
+}
+
+/** `convolve` reads a place's channels in runs of this many. */
+export const CHANNEL_RUN = 8;
+
+/** `linear` over the patches of x, by filters [count, taps * channels]. The patches are never stored. */
+const convolve: Op<Window> = {
+  kernel: "linear",
+  infer(inputs, { sizes, outputs }) {
+    demandDtypes(inputs, "f32", "f32");
+    const [{ shape }, { shape: filters }] = inputs;
+    const channels = Number(shape.at(-1));
+    demand(shape.length === sizes.length + 2 && Number(elementCount(shape.slice(1))) > 0, "it takes a batch of images");
+    demand(channels % CHANNEL_RUN === 0, `the channels must be a multiple of ${CHANNEL_RUN}`);
+    demand(filters.length === 2 && filters[1] === elementCount(sizes) * channels, "the filters do not fit the input");
+    return { dtype: "f32", shape: [shape[0], ...outputs, filters[0]] };
+  },
+  common: convolveByPatches,
+};
+
+export function convolveByPatches(graph: GraphBuilder, [x, filters]: readonly Tensor[], window: Window): Tensor {
+  const patches = graph.apply("patches", [x], { ...window, fill: 0 });
+  return graph.apply("linear", [graph.reshape(patches, [x.shape[0], ...window.outputs, filters.shape[1]]), filters]);
+}
+
+export const windowOps = { take, patches, convolve };

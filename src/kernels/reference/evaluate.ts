@@ -1,4 +1,5 @@
 import { type ElementReader, elementReader, view } from "../../graph/codec.js";
+import { elementCount } from "../../graph/dim.js";
 import { storedBytes } from "../../graph/format.js";
 import { Interpreter } from "../../graph/interpreter.js";
 import type { RouteField } from "../../graph/ops/experts.js";
@@ -7,7 +8,9 @@ import { range } from "../code.js";
 import {
   type AttentionKernel,
   type Body,
+  depthOf,
   expertRows,
+  type ImageWindow,
   type KernelDescription,
   type LinearKernel,
   type SampleKernel,
@@ -43,15 +46,35 @@ function rowsByMatrix({ routing, operands }: LinearKernel, rows: number, memory:
   });
 }
 
+/** Reads images as if their patches were stored. */
+function patchReader(read: ElementReader, window: ImageWindow, channels: number): ElementReader {
+  const { sizes, strides, dilations, pads, outputs, extents } = window;
+  return (index) => {
+    let tap = Math.floor(index / channels);
+    let row = Math.floor(tap / elementCount(sizes));
+    let [source, step] = [index % channels, channels];
+    for (let axis = sizes.length - 1; axis >= 0; axis--) {
+      const place = (row % outputs[axis]) * strides[axis] + (tap % sizes[axis]) * dilations[axis] - pads[axis];
+      if (place < 0 || place >= extents[axis]) return 0;
+      source += place * step;
+      step *= extents[axis];
+      [row, tap] = [Math.floor(row / outputs[axis]), Math.floor(tap / sizes[axis])];
+    }
+    return read(source + row * step);
+  };
+}
+
 function runLinear(kernel: LinearKernel, rows: number, memory: Memory): void {
-  const { operands, routing } = kernel;
-  const depth = operands[kernel.input].columns;
+  const { operands, routing, window } = kernel;
+  const depth = depthOf(kernel);
   const decodeRow = (read: ElementReader, row: number, into: Float64Array): Float64Array => {
     for (let k = 0; k < depth; k++) into[k] = read(row * depth + k);
     return into;
   };
+  const stored = memory.read[kernel.input];
+  const input = window ? patchReader(stored, window, operands[kernel.input].columns) : stored;
   const inputs = range(rows).map((row) =>
-    decodeRow(memory.read[kernel.input], Math.floor(row / (routing?.pairsPerInput ?? 1)), new Float64Array(depth)),
+    decodeRow(input, Math.floor(row / (routing?.pairsPerInput ?? 1)), new Float64Array(depth)),
   );
   const matrices = rowsByMatrix(kernel, rows, memory);
   for (const { columns, taps, body } of kernel.sections) {

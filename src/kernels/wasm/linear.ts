@@ -1,7 +1,7 @@
 import { BAND_ROWS, type DenseFormat, elementBytes, isPacked, type PackedFormat } from "../../graph/format.js";
 import { invariant } from "../../host/errors.js";
 import { type Lines, range } from "../code.js";
-import { expertRows, type LinearKernel, type Section, weightFormats } from "../kernel.js";
+import { depthOf, expertRows, type LinearKernel, type Section, weightFormats } from "../kernel.js";
 import { stagingOf } from "../staging.js";
 import { type BandPlan, type Place, planBands } from "./bands.js";
 import { laneOfRow, readEight, readFour, vectorOf } from "./decode.js";
@@ -11,6 +11,7 @@ import { loadRouteField } from "./route.js";
 import { BodyWriter } from "./scalar.js";
 import { type StagedInput, writeStaging } from "./stage.js";
 import { combineFour, shuffle, splatLane } from "./vector.js";
+import { eachPlace, firstPlace } from "./window.js";
 
 /**
  * Mat-vec and mat-mat. A unit is a block of columns by a block of rows: its weights stay in the first-level cache while
@@ -29,10 +30,11 @@ const weightRowOf = ({ tap, lane }: Place): string => get(`weight_row${tap}_${la
 /** Sets `vpart<lane>_<row>` to four partial sums of the weight row of tap and lane with the staged row at `x<row>`. */
 function floatDots(module: WasmModule, operand: number, tap: number, staged: StagedInput, rows: number): Lines {
   const size = elementBytes(module.operands[operand].format as DenseFormat);
-  const { depth } = staged;
+  const { depth, window } = staged;
   const whole = depth - (depth % 8);
+  const x = (row: number): string => get(`${window ? "run" : "x"}${row}`);
   const step = (count: number): Lines => [
-    range(rows).map((row) => readEight(module, staged.operand, add(get(`x${row}`), mul(get("at"), 4)), `vx${row}_`)),
+    range(rows).map((row) => readEight(module, staged.operand, add(x(row), mul(get("at"), 4)), `vx${row}_`)),
     range(4).map((lane) => [
       readEight(module, operand, add(get(`weights${lane}`), mul(get("at"), size)), "vw", count),
       range(rows).map((row) =>
@@ -47,9 +49,7 @@ function floatDots(module: WasmModule, operand: number, tap: number, staged: Sta
   ];
   // V8 moves all of an iteration's loads to its start, and with those of eight values, a tile's sums are spilled.
   const quad = [
-    range(rows).map((row) =>
-      set(`vx${row}`, readFour(module, staged.operand, add(get(`x${row}`), mul(get("at"), 4 / size)))),
-    ),
+    range(rows).map((row) => set(`vx${row}`, readFour(module, staged.operand, add(x(row), mul(get("at"), 4 / size))))),
     range(4).map((lane) => [
       set("vw", readFour(module, operand, add(get(`weights${lane}`), get("at")))),
       range(rows).map((row) =>
@@ -57,12 +57,19 @@ function floatDots(module: WasmModule, operand: number, tap: number, staged: Sta
       ),
     ]),
   ];
+  const run = rows > 1 ? loop("at", 0, whole * size, 4 * size, quad) : loop("at", 0, whole, 8, step(8));
+  const runAt = (distance: string): Lines => [
+    range(rows).map((row) => set(`run${row}`, add(get(`x${row}`), distance))),
+    run,
+    range(4).map((lane) => set(`weights${lane}`, add(get(`weights${lane}`), depth * size))),
+  ];
+  const rowBytes = module.operands[operand].columns * size;
   return [
     range(4).map((lane) => [
-      set(`weights${lane}`, module.address(operand, mul(weightRowOf({ tap, lane }), depth * size))),
+      set(`weights${lane}`, module.address(operand, mul(weightRowOf({ tap, lane }), rowBytes))),
       range(rows).map((row) => set(`vpart${lane}_${row}`, module.bits(0))),
     ]),
-    hoistConstants(rows > 1 ? loop("at", 0, whole * size, 4 * size, quad) : loop("at", 0, whole, 8, step(8))),
+    hoistConstants(window ? eachPlace(window, staged.rowBytes, runAt) : run),
     whole < depth && [set("at", term(whole)), step(depth - whole)],
   ];
 }
@@ -117,10 +124,11 @@ function writeSection(
   staged: StagedInput,
   mostRows: number,
 ): string {
-  const { routing } = kernel;
+  const { routing, window } = kernel;
   const section = kernel.sections[index];
   const resultRow = (row: string): string => (routing ? loadRouteField(module, routing.routes, row, "pair") : row);
-  const inputRow = (row: string): string => (routing ? op("i32.div_u", resultRow(row), routing.pairsPerInput) : row);
+  const inputRow = (row: string): string =>
+    routing ? op("i32.div_u", resultRow(row), routing.pairsPerInput) : window ? firstPlace(window, row) : row;
   const { columns, taps, body } = section;
   const formats = taps.map(({ operand }) => module.operands[operand].format);
   const tile = range(formats.every(isPacked) ? mostRows : Math.min(mostRows, FLOAT_TILE_ROWS));
@@ -216,6 +224,7 @@ export function writeLinear(module: WasmModule, kernel: LinearKernel): void {
     operand,
     depth,
     narrow,
+    window: kernel.window,
   };
   writeStaging(module, kernel.input, staged, routing?.pairsPerInput ?? 1);
 
@@ -238,7 +247,7 @@ export function writeLinear(module: WasmModule, kernel: LinearKernel): void {
     {
       name: "multiply",
       units: (rows) => blocks * (routing ? Math.min(rows, routing.experts) : Math.ceil(rows / BLOCK_ROWS)),
-      nanoseconds: (rows) => (rows * weightRows * depth) / 20,
+      nanoseconds: (rows) => (rows * weightRows * depthOf(kernel)) / 20,
     },
     [
       set("block", op("i32.rem_u", get("unit"), blocks)),

@@ -11,9 +11,10 @@ import { invariant, PlanrunError } from "../../host/errors.js";
 import { type Lines, range } from "../code.js";
 import { sameTerm, spansOf, termsOf } from "../staging.js";
 import { groupFactors, subGroupFactors } from "./decode.js";
-import { add, get, loop, mul, op, set, term, type WasmModule } from "./module.js";
+import { add, get, loop, mul, op, set, type Term, term, type WasmModule } from "./module.js";
 import { blockBytes, type StagedInput, valuesOffset } from "./stage.js";
 import { shuffle } from "./vector.js";
+import { eachPlace } from "./window.js";
 
 /**
  * Integer dot products of a band of four packed weight rows with several staged rows.
@@ -112,7 +113,7 @@ export function packedDot(
   invariant(format.interleaved, "the cpu backend was given packed weights that are not interleaved");
   const { columns } = module.operands[operand];
   const { planes, scales, subScales } = packedLayout(format, module.operands[operand].rows, columns);
-  const { narrow } = staged;
+  const { narrow, window } = staged;
   const [spans, terms] = [spansOf(format), termsOf(format)];
   const parts = range(narrow ? 1 : 2);
   const advance = (pointer: string, bytes: number): string => set(pointer, add(get(pointer), bytes));
@@ -175,6 +176,17 @@ export function packedDot(
   ];
   const step = blockBytes(staged);
   const blocksUpTo = (end: string): Lines => loop("offset", get("offset"), end, step, block, "i32.lt_u");
+  const runAt = (distance: Term): Lines => [
+    // One row needs no offset beside its address.
+    set("offset", rows === 1 ? add(get("x0"), distance) : term(distance)),
+    blocksPerGroup <= 1
+      ? [set("end", add(get("offset"), staged.blocks * step)), blocksUpTo(get("end"))]
+      : loop("group", 0, staged.depth / format.groupSize, 1, [
+          nextGroup,
+          set("end", add(get("offset"), blocksPerGroup * step)),
+          blocksUpTo(get("end")),
+        ]),
+  ];
   return [
     planes.map((plane) => [
       set(`vmask${plane.width}`, module.bits(((2 ** plane.width - 1) << plane.shift) * 0x01010101)),
@@ -183,15 +195,7 @@ export function packedDot(
     set("scales", startOf(scales)),
     subScales && set("subs", startOf(subScales)),
     range(rows).map((row) => setSum(row, module.bits(0))),
-    // One row needs no offset beside its address.
-    set("offset", rows === 1 ? get("x0") : term(0)),
-    blocksPerGroup <= 1
-      ? [set("end", add(get("offset"), staged.blocks * step)), blocksUpTo(get("end"))]
-      : loop("group", 0, columns / format.groupSize, 1, [
-          nextGroup,
-          set("end", add(get("offset"), blocksPerGroup * step)),
-          blocksUpTo(get("end")),
-        ]),
+    window ? eachPlace(window, staged.rowBytes, runAt) : runAt(0),
     !isPinned && `(global.set ${dotResult(module, 0)} ${getSum(0)})`,
   ];
 }

@@ -1,15 +1,21 @@
+import { elementCount } from "../../graph/dim.js";
 import { BLOCK_CODES } from "../../graph/format.js";
+import { spanOf } from "../../graph/ops/windows.js";
 import { type Lines, range } from "../code.js";
+import type { ImageWindow } from "../kernel.js";
 import type { Staging } from "../staging.js";
 import { firstLanes, loadRun } from "./decode.js";
-import { add, get, hoistConstants, loop, mul, op, set, type WasmModule } from "./module.js";
+import { add, get, hoistConstants, loop, mul, op, set, type WasmModule, when } from "./module.js";
 import { combineLanes, shuffle, sumTree } from "./vector.js";
+import { locateSource } from "./window.js";
 
 /** A linear kernel's staged input. `../staging.ts` has the layout. */
 export interface StagedInput extends Staging {
   /** The scratch operand that holds it. */
   readonly operand: number;
+  /** The values of a row. With a window, they are the channels of one place. */
   readonly depth: number;
+  readonly window?: ImageWindow;
   /** Values are i8, for relaxed SIMD's 8-bit dot product. Otherwise they are i16. */
   readonly narrow: boolean;
 }
@@ -90,7 +96,7 @@ function quantizeBlock(module: WasmModule, input: number, staged: StagedInput, c
 
 /** The first phase of a linear kernel. A unit is a row, which is quantized on its own. */
 export function writeStaging(module: WasmModule, input: number, staged: StagedInput, rowsPerInput: number): void {
-  const { operand, depth, floatBytes, blocks, rowBytes } = staged;
+  const { operand, depth, floatBytes, blocks, rowBytes, window } = staged;
   const whole = depth - (depth % 4);
   const copy = (at: string | number, count: number): string =>
     module.access(
@@ -106,11 +112,18 @@ export function writeStaging(module: WasmModule, input: number, staged: StagedIn
     quantizeBlock(module, input, staged, count),
   ];
   const full = Math.floor(depth / BLOCK_CODES);
+  const units = (rows: number): number =>
+    window ? (rows / elementCount(window.outputs)) * elementCount(spanOf(window)) : rows / rowsPerInput;
+  const zero = module.access("v128.store", operand, add(get("row_start"), get("at")), 0, module.bits(0));
   module.phase(
-    { name: "stage", units: (rows) => rows / rowsPerInput, nanoseconds: (rows) => (rows * depth) / rowsPerInput / 2 },
+    { name: "stage", units, nanoseconds: (rows) => (units(rows) * depth) / 2 },
     hoistConstants([
-      set("first", mul(get("unit"), depth)),
       set("row_start", module.address(operand, mul(get("unit"), rowBytes))),
+      window && [
+        locateSource(window, get("unit")),
+        when(op("i32.lt_s", get("source"), 0), [loop("at", 0, rowBytes, 16, zero), "(return)"]),
+      ],
+      set("first", mul(get(window ? "source" : "unit"), depth)),
       floatBytes > 0 && [
         loop("at", 0, whole, 4, copy(get("at"), 4)),
         range((floatBytes / 4 - whole) / 4).map((rest) => copy(whole + 4 * rest, depth - whole - 4 * rest)),

@@ -1,9 +1,10 @@
 import type { LinearGeometry } from "../../host/profile.js";
 import { code, type Lines, powerOfTwoAtMost, range } from "../code.js";
-import { type LinearKernel, MAX_TAPS } from "../kernel.js";
+import { depthOf, type LinearKernel, MAX_TAPS } from "../kernel.js";
 import { type Chunk, chunkSize, readChunk, valuesOf } from "./decode.js";
 import { declareSection, finishLinear, finishTile, linearShaderOf, loopBound, type SectionTile } from "./sections.js";
 import { type Shader, type WgslKernel, WORKGROUP_BYTES } from "./shader.js";
+import { readInput } from "./window.js";
 
 /**
  * Mat-vec, for one or several activation rows; with a large register tile it is also a software adapter's mat-mat.
@@ -42,7 +43,7 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
   const size = chunkSize(
     [kernel.input, ...taps.map(({ operand }) => operand)].map((operand) => kernel.operands[operand]),
   );
-  const chunks = Math.ceil(kernel.operands[kernel.input].columns / size);
+  const chunks = Math.ceil(depthOf(kernel) / size);
   const team = Math.min(geometry.threads_per_row, workgroup, powerOfTwoAtMost(chunks));
   const items = range(Math.max(1, Math.floor(geometry.rows_per_thread / taps.length)));
   const rows = range(geometry.columns);
@@ -52,7 +53,7 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
   const sumOf = (row: number, item: number, tap: number): string => `sum${row}_${item}_${tap}`;
   const sums = rows.flatMap((row) => weights.map(({ item, tap }) => sumOf(row, item, tap)));
 
-  const inputs = rows.map((row) => readChunk(shader, kernel.input, size, `x${row}`, `row${row}`, "chunk"));
+  const inputs = rows.map((row) => readInput(shader, kernel, size, `x${row}`, `row${row}`, "chunk"));
   const totals = new Map<string, string>();
   const products = weights.map(({ item, tap, operand, name }) => {
     const chunk = readChunk(shader, operand, size, name, `${name}_row`, "chunk");

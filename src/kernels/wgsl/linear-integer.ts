@@ -1,11 +1,12 @@
 import { BLOCK_CODES, isByteTable, isPacked, type PackedFormat } from "../../graph/format.js";
 import { code, type Lines, range } from "../code.js";
-import { type LinearKernel, MAX_TAPS, weightFormats } from "../kernel.js";
+import { depthOf, type LinearKernel, MAX_TAPS, weightFormats } from "../kernel.js";
 import { spansOf } from "../staging.js";
-import { readBytes, readChunk, valuesOf } from "./decode.js";
+import { readBytes, valuesOf } from "./decode.js";
 import { eachTask, THREAD_ROWS, type TiledGeometry, tileShapeOf } from "./linear-tiled.js";
 import { declareSection, finishLinear, linearShaderOf, loopBound, type SectionTile } from "./sections.js";
 import type { Shader, WgslKernel } from "./shader.js";
+import { readInput } from "./window.js";
 
 /**
  * Tiled mat-mat in 8-bit integers. As a tile is staged, each half block of activations is rounded to i8 under its own scale,
@@ -33,8 +34,8 @@ function storeBlock(tile: string, stride: number, place: string, words: readonly
 }
 
 /** An input's factors are its halves' scales, and then the sums of their rounded values. */
-function stageInput(shader: Shader, operand: number, stride: number): Lines {
-  const chunk = readChunk(shader, operand, BLOCK_CODES, "input", "source", "chunk");
+function stageInput(shader: Shader, kernel: LinearKernel, stride: number): Lines {
+  const chunk = readInput(shader, kernel, BLOCK_CODES, "input", "source", "chunk");
   const quads = valuesOf(chunk);
   const words = range(8).map((quad) => `word${quad}`);
   const halves = HALVES.map((half) => {
@@ -57,7 +58,7 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
     kernel.sections[index],
     geometry,
   );
-  const blocks = kernel.operands[kernel.input].columns / BLOCK_CODES;
+  const blocks = depthOf(kernel) / BLOCK_CODES;
   const stage = (lines: number, busy: number, source: string, body: Lines): Lines =>
     eachTask(lines * STEP_BLOCKS, geometry.threads_x * geometry.threads_y, busy * STEP_BLOCKS, [
       `let line = task / ${STEP_BLOCKS};`,
@@ -88,7 +89,7 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
     ${start}
     for (var first = 0; first < ${loopBound(blocks)}; first += ${STEP_BLOCKS}) {
       ${staged}
-      ${stage(inputStride, taps.length * columns, section.inputRow("first_row + line"), stageInput(shader, kernel.input, inputStride))}
+      ${stage(inputStride, taps.length * columns, section.inputRow("first_row + line"), stageInput(shader, kernel, inputStride))}
       workgroupBarrier();
       for (var block = 0; block < min(${STEP_BLOCKS}, ${blocks} - first); block++) {
         ${rows.map((row) => load(`x${row}`, "input", inputStride, `y + ${row}`))}

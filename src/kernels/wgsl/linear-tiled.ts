@@ -1,7 +1,7 @@
 import { BLOCK_CODES, isPacked } from "../../graph/format.js";
 import type { LinearGeometry } from "../../host/profile.js";
 import { code, type Lines, range } from "../code.js";
-import { type LinearKernel, MAX_TAPS, type Section, weightFormats } from "../kernel.js";
+import { depthOf, type LinearKernel, MAX_TAPS, type Section, weightFormats } from "../kernel.js";
 import { chunkSize, readChunk, valuesOf } from "./decode.js";
 import {
   declareSection,
@@ -13,6 +13,7 @@ import {
   type SectionTile,
 } from "./sections.js";
 import type { Shader, WgslKernel } from "./shader.js";
+import { readInput } from "./window.js";
 
 /**
  * Mat-mat through workgroup memory. Each thread computes 4 activation rows by 4 weight rows, so 16 x 16 threads make a
@@ -42,14 +43,18 @@ interface Staging {
 /** Shares out the chunks of one depth step, and says how many threads have had work. */
 function stage(
   shader: Shader,
+  kernel: LinearKernel,
   { operand, tile, stride, count, source, place }: Staging,
   threads: number,
   busy: number,
 ): [Lines, number] {
-  const { columns } = shader.operands[operand];
+  const columns = depthOf(kernel);
   const size = chunkSize([shader.operands[operand]]);
   const perRow = STEP / size;
-  const chunk = readChunk(shader, operand, size, "staged", "source", "chunk");
+  const chunk =
+    tile === "input_tile"
+      ? readInput(shader, kernel, size, "staged", "source", "chunk")
+      : readChunk(shader, operand, size, "staged", "source", "chunk");
   const quads = valuesOf(chunk);
   const type = tile === "weight_tile" ? weightType(shader) : "f32";
   const store = (value: (quad: number) => string): Lines =>
@@ -125,14 +130,14 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
   ];
   let busy = 0;
   const staged = stagings.map((staging) => {
-    const [lines, after] = stage(shader, staging, geometry.threads_x * geometry.threads_y, busy);
+    const [lines, after] = stage(shader, kernel, staging, geometry.threads_x * geometry.threads_y, busy);
     busy = after;
     return lines;
   });
 
   const body = code`
     ${start}
-    for (var step = 0; step < ${loopBound(Math.ceil(kernel.operands[kernel.input].columns / STEP))}; step++) {
+    for (var step = 0; step < ${loopBound(Math.ceil(depthOf(kernel) / STEP))}; step++) {
       ${staged}
       workgroupBarrier();
       for (var quad = 0; quad < ${QUADS}; quad++) {

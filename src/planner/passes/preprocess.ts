@@ -1,4 +1,4 @@
-import { isPacked, type PackedFormat } from "../../graph/format.js";
+import { BLOCK_CODES, isPacked, type PackedFormat } from "../../graph/format.js";
 import { type GraphData, isMutable } from "../../graph/node.js";
 import type { AttrsOf } from "../../graph/ops/index.js";
 import { PlanrunError } from "../../host/errors.js";
@@ -30,7 +30,13 @@ function transposeAtLoad(flow: Dataflow): RewriteRule {
 
 /** The float matrices that are only ever multiplied by or looked up in, and whose width the group divides. */
 function packMatrices(flow: Dataflow, packing: PackedFormat): RewriteRule {
-  const isWeightUse = ({ node, input }: Use): boolean => flow.nodes[node].op === (input === 1 ? "linear" : "gather");
+  const isWeightUse = ({ node, input }: Use): boolean => {
+    const { op, inputs } = flow.nodes[node];
+    if (op !== "convolve") return op === (input === 1 ? "linear" : "gather");
+    // No group or block of codes may span two places of a window.
+    const channels = Number(flow.nodes[inputs[0]].shape.at(-1));
+    return input === 1 && channels % packing.groupSize === 0 && channels % BLOCK_CODES === 0;
+  };
   const matrices = new Set(
     flow.nodes.filter(
       ({ shape, dtype }, id) =>

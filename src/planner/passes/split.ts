@@ -4,7 +4,7 @@ import { type Matrix, matrixOf, storedBytes } from "../../graph/format.js";
 import { isMutable, type Node } from "../../graph/node.js";
 import { ROUTE_FIELDS, type Routing } from "../../graph/ops/experts.js";
 import { type Dataflow, routingOf } from "../dataflow.js";
-import type { RewriteRule } from "./rewrite.js";
+import { copyNode, type RewriteRule } from "./rewrite.js";
 
 interface Part {
   readonly tensor: Tensor;
@@ -82,9 +82,9 @@ export function splitLargeMatrices(flow: Dataflow, regionBytes: number): Rewrite
   return (graph, node, inputs) => {
     const routing = routingOf(node);
     if (routing && partsOf.has(inputs[1])) return routedParts(graph, partsOf.get(inputs[1]) as Part[], inputs, routing);
-    if (node.op === "linear" && partsOf.has(inputs[1])) {
+    if ((node.op === "linear" || node.op === "convolve") && partsOf.has(inputs[1])) {
       const products = (partsOf.get(inputs[1]) as Part[]).map(({ tensor }) =>
-        graph.apply("linear", [inputs[0], tensor]),
+        copyNode(graph, node, [inputs[0], tensor]),
       );
       return graph.concat(products, node.shape.length - 1);
     }

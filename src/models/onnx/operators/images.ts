@@ -1,7 +1,7 @@
 import type { Tensor } from "../../../graph/builder.js";
 import { view } from "../../../graph/codec.js";
 import { elementCount } from "../../../graph/dim.js";
-import type { Window } from "../../../graph/ops/windows.js";
+import { CHANNEL_RUN, convolveByPatches, spanOf, type Window } from "../../../graph/ops/windows.js";
 import { bytesOf, type LazyParam } from "../../../graph/param.js";
 import { MAX_F32 } from "../../../graph/scalar.js";
 import { decided } from "../folding.js";
@@ -97,6 +97,19 @@ function filterRows(scope: Scope, filters: Tensor): Tensor {
   return scope.param(`${node.leaf.name} by taps`, { format: "f32", shape: [count, taps * channels], read });
 }
 
+/** A convolution in which every filter reads every channel. */
+function dense({ graph }: Scope, x: Tensor, filters: Tensor, window: Window): Tensor {
+  const [places, channels] = [x.shape.slice(1, -1), Number(x.shape.at(-1))];
+  const taps = elementCount(window.sizes);
+  if (taps === 1 && String(places) === String(window.outputs) && window.strides.every((stride) => stride === 1))
+    return graph.apply("linear", [x, filters]);
+  // Where windows do not overlap, their patches are no larger than the image.
+  const overlaps = taps * elementCount(window.outputs) > elementCount(spanOf(window));
+  return overlaps && channels % CHANNEL_RUN === 0 && elementCount(x.shape.slice(1)) !== 0
+    ? graph.apply("convolve", [x, filters], window)
+    : convolveByPatches(graph, [x, filters], window);
+}
+
 function convolve(call: Call): Tensor {
   const {
     scope,
@@ -114,15 +127,12 @@ function convolve(call: Call): Tensor {
   )
     invalid("the filters do not fit the input");
   const [x, rows, taps] = [scope.channelsLast(image), filterRows(scope, filters), elementCount(sizes)];
-  const places = [x.shape[0], ...window.outputs];
-  const isPointwise =
-    taps === 1 && String(places) === String(x.shape.slice(0, -1)) && window.strides.every((stride) => stride === 1);
-  const patches = isPointwise ? x : graph.apply("patches", [x], { ...window, fill: 0 });
   let result: Tensor;
-  if (groups === 1) result = graph.apply("linear", [graph.reshape(patches, [...places, taps * perGroup]), rows]);
+  if (groups === 1) result = dense(scope, x, rows, window);
   else if (perGroup === 1 && count === groups)
     result = pooled(scope, x, window, "sum", graph.stored(graph.transpose(rows)));
   else {
+    const [places, patches] = [[x.shape[0], ...window.outputs], graph.apply("patches", [x], { ...window, fill: 0 })];
     const apart = graph.transpose(graph.reshape(patches, [elementCount(places), taps, groups, perGroup]), [2, 0, 1, 3]);
     const own = graph.transpose(graph.reshape(rows, [groups, count / groups, taps * perGroup]));
     const products = graph.apply("matmul", [
