@@ -33,6 +33,9 @@ await build({
   outdir: "dist/bin",
   bundle: true,
   splitting: true,
+  // Parsing is a fifth of a short command's time. Names stay, for stack traces.
+  minifyWhitespace: true,
+  lineLimit: 160,
   format: "esm",
   platform: "node",
   external: Object.keys({ ...dependencies, ...optionalDependencies }).filter((name) => !BUNDLED.includes(name)),
