@@ -19,6 +19,7 @@ it("has values from PyTorch for every op, apart from those with tests of their o
     "routed_linear",
     "banked_linear",
     "mix_routes",
+    "convolve",
     "silu_convolution",
     "gated_delta",
     "exchange",
