@@ -1,12 +1,12 @@
 import { resolve } from "node:path";
 import { defineConfig } from "vitest/config";
 
-// Dawn can abort in a worker thread, so each test file gets a process.
+// Dawn can abort in a worker thread, so tests run in processes.
 const shared = {
   pool: "forks",
   testTimeout: 120_000,
   hookTimeout: 120_000,
-  setupFiles: "tests/support/skip.ts",
+  setupFiles: "tests/support/hooks.ts",
   unstubEnvs: true,
   restoreMocks: true,
 };
@@ -33,6 +33,9 @@ export default defineConfig({
           ...shared,
           name: "quick",
           env: QUICK_DRIVER,
+          // Files take turns in one process, where the compiler is already loaded and optimized.
+          isolate: false,
+          execArgv: ["--max-semi-space-size=64"],
           include: ["tests/**/*.test.ts"],
           exclude: ["tests/long/**"],
         },

@@ -1,4 +1,3 @@
-import { afterAll } from "vitest";
 import { Device } from "../../src/engine/device.js";
 import { Executor } from "../../src/engine/executor.js";
 import { WeightStore } from "../../src/engine/weights/store.js";
@@ -7,6 +6,7 @@ import { PACKED_DOTS } from "../../src/host/profile.js";
 import { nodeHost } from "../../src/node/host.js";
 import { CompilePipeline } from "../../src/planner/pipeline.js";
 import { HARDWARE_GEOMETRIES, SOFTWARE_GEOMETRIES, targetOf } from "../../src/planner/target.js";
+import { afterThisFile } from "./cleanup.js";
 import { THOROUGH } from "./effort.js";
 
 export const WEBGPU = { backend: "webgpu", device: process.env.PLANRUN_TEST_ADAPTER || "gpu:0" };
@@ -93,13 +93,17 @@ export const REFERENCE_ENGINE = { name: "reference", profile: profileOf(REFERENC
 export const BACKEND_ENGINES = [REFERENCE_ENGINE, WEBGPU_ENGINES[THOROUGH ? 0 : 2], CPU_ENGINES[0], CPU_ENGINES[2]];
 
 const opened = new Map();
-afterAll(async () => {
-  for (const device of opened.values()) await (await device).dispose();
-});
 
 function deviceFor(profile) {
   const key = JSON.stringify({ ...profile, geometries: undefined });
-  if (!opened.has(key)) opened.set(key, Device.open(nodeHost, profile));
+  if (!opened.has(key)) {
+    const device = Device.open(nodeHost, profile);
+    opened.set(key, device);
+    afterThisFile(async () => {
+      opened.delete(key);
+      await (await device).dispose();
+    });
+  }
   return opened.get(key);
 }
 

@@ -1,18 +1,19 @@
 import { cpSync, mkdirSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
 import { dirname, join, resolve } from "node:path";
-import { afterAll } from "vitest";
 import { ExecutionPlan, loadModel } from "../../src/node/index.js";
 import fixture from "../fixtures/expected.json";
+import { afterThisFile } from "./cleanup.js";
 import { profileOf, REFERENCE, WEBGPU } from "./devices.js";
 
 export const EXPECTED = fixture.models;
 export const modelPath = (name) => resolve("tests/fixtures/models", name);
 
-const scratch = mkdtempSync(join(tmpdir(), "planrun-test-"));
-afterAll(() => rmSync(scratch, { recursive: true, force: true }));
-
-export const scratchFolder = () => mkdtempSync(join(scratch, "case-"));
+export function scratchFolder() {
+  const folder = mkdtempSync(join(tmpdir(), "planrun-test-"));
+  afterThisFile(() => rmSync(folder, { recursive: true, force: true }));
+  return folder;
+}
 
 export function scratchFile(name, content) {
   const path = join(scratchFolder(), name);
