@@ -2,7 +2,7 @@ import { describe, expect, it } from "vitest";
 import { resolveSettings } from "../src/engine/generation/settings.js";
 import { loadModel, openSession, planExecution, validatePlan } from "../src/node/index.js";
 import { regionBytes } from "../src/planner/program.js";
-import { DEVICES } from "./support/devices.js";
+import { CPU, DEVICES } from "./support/devices.js";
 import {
   EXPECTED,
   editedModel,
@@ -118,7 +118,7 @@ describe("replies", () => {
   });
 
   it("end at the token that the template closes a turn with", () =>
-    withModel(model, {}, async (session) => {
+    withModel(model, { device: CPU }, async (session) => {
       const results = await Promise.all(
         Array.from({ length: 8 }, (_, seed) => session.chat(messages, { temperature: 100, seed }).result),
       );

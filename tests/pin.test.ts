@@ -108,7 +108,7 @@ it("one flipped bit in any file is caught and named, under --model too, and so i
         new RegExp(`^lock_mismatch .*: ${name} has changed`),
       );
     }),
-    { seed: 7, numRuns: runs(20, 60) },
+    { seed: 7, numRuns: runs(8, 60) },
   );
   expect(
     await refusal(editedModel("llama-tied", { "generation_config.json": "{}", "chat_template.jinja": null })),

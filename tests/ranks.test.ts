@@ -90,7 +90,7 @@ it.each(Object.keys(MODELS))("a %s model gives one device's logits under any top
       expect(stats.ranks.map((rank) => rank.device_weight_peak_bytes)).toEqual(ranks.map((rank) => rank.weight_bytes));
       expect(stats.device_peak_bytes).toBe(Math.max(...ranks.map((rank) => rank.device_bytes)));
     }),
-    { seed: 11, numRuns: runs(4, 40) },
+    { seed: 11, numRuns: runs(2, 40) },
   );
 });
 

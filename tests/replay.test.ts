@@ -36,7 +36,7 @@ const recordOf = (options = SAMPLED) =>
 
 it.each(
   [
-    [CPU, runs(3, 10)],
+    [CPU, runs(2, 10)],
     [WEBGPU, runs(1, 5)],
   ].map(([device, numRuns]) => ({ device, numRuns })),
 )("random plans, prompts and settings replay exactly in a fresh process, on $device.backend", ({ device, numRuns }) =>
@@ -134,7 +134,7 @@ it("one flipped bit in any model file is caught and named", async () => {
       const report = await replay(nodeHost, record, { model: editedModel("llama-tied", { [name]: flipBit(bit) }) });
       expect(report).toMatchObject({ matches: false, differences: [expect.stringContaining(`${name} has changed`)] });
     }),
-    { seed: 9, numRuns: runs(10, 30) },
+    { seed: 9, numRuns: runs(5, 30) },
   );
 });
 

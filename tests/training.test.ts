@@ -7,7 +7,7 @@ import { nodeHost } from "../src/node/host.js";
 import { Graph, loadGraph, openSession, validatePlan } from "../src/node/index.js";
 import fixture from "./fixtures/training.json";
 import { CPU, DEVICES, REFERENCE, WEBGPU } from "./support/devices.js";
-import { THOROUGH } from "./support/effort.js";
+import { runs, THOROUGH } from "./support/effort.js";
 import { familyPath } from "./support/families.js";
 import { logitsOf, planOf, scratchFolder } from "./support/models.js";
 import { relativeError } from "./support/numbers.js";
@@ -50,7 +50,9 @@ it.each(THOROUGH ? DEVICES : [CPU])("a tiny Llama's loss and gradients on $backe
   }),
 );
 
-it.each(Object.keys(fixture.families))("a step of %s moves each saved tensor by PyTorch's gradient", (family) =>
+const TRAINED = runs(["gpt2", "phi3", "qwen3_moe"], Object.keys(fixture.families));
+
+it.each(TRAINED)("a step of %s moves each saved tensor by PyTorch's gradient", (family) =>
   withTraining(
     familyPath(family),
     { device: CPU, limits: { context_tokens: 16 } },

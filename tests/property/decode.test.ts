@@ -65,7 +65,7 @@ describe.each(BACKEND_ENGINES)("on $name", (engine) => {
             );
           },
         ),
-        { seed: 6, numRuns: runs(3, 8) },
+        { seed: 6, numRuns: runs(2, 8) },
       ),
     ),
   );

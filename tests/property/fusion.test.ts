@@ -41,7 +41,7 @@ it("fusion keeps the values of random graphs", () =>
     fc.asyncProperty(fc.nat(), fc.integer({ min: 1, max: 30 }), fc.constantFrom(4, 5, 8), (seed, size, maxBindings) =>
       expectFusionKeepsValues(REFERENCE_ENGINE, seed, size, { maxBindings }),
     ),
-    { seed: 1, numRuns: runs(200, 500) },
+    { seed: 1, numRuns: runs(100, 500) },
   ));
 
 it.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))(

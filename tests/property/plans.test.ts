@@ -45,7 +45,7 @@ it("parsing and printing round-trip, and formatting changes neither meaning nor 
         expect(formatPlan(formatted, document)).toBe(formatted);
       }
     }),
-    { seed: 1, numRuns: runs(30, 120) },
+    { seed: 1, numRuns: runs(15, 120) },
   );
 });
 
@@ -128,7 +128,7 @@ it("taking away a capability that the plan requires always refuses, and giving o
 });
 
 it.each([
-  ["cpu and reference", [CPU, CPU, REFERENCE], runs(16, 60)],
+  ["cpu and reference", [CPU, CPU, REFERENCE], runs(10, 60)],
   ["webgpu and auto", [WEBGPU, WEBGPU, { backend: "auto", device: "fastest" }], runs(3, 12)],
 ])(
   "every generated plan that validates for a tiny model runs within its budgets, on %s",

@@ -88,9 +88,9 @@ async function planFor(
 }
 
 describe.each([
-  ["a dense model on cpu", dense, { device: CPU }, runs(10, 80)],
-  ["a quantized one on cpu", dense, { device: CPU, ...AFFINE }, runs(6, 40)],
-  ["a hybrid GGUF on cpu", familyPath("qwen3_5_text.gguf"), { device: CPU }, runs(3, 20)],
+  ["a dense model on cpu", dense, { device: CPU }, runs(4, 80)],
+  ["a quantized one on cpu", dense, { device: CPU, ...AFFINE }, runs(3, 40)],
+  ["a hybrid GGUF on cpu", familyPath("qwen3_5_text.gguf"), { device: CPU }, runs(2, 20)],
   [
     "a windowed model with activations",
     familyPath("gemma3_text"),
@@ -98,17 +98,17 @@ describe.each([
     runs(2, 10),
   ],
   ["GPT-2, unfused", familyPath("gpt2"), { compile: { fusion: false } }, runs(2, 10)],
-  ["a quantized one on webgpu", dense, { device: WEBGPU, ...AFFINE }, runs(2, 20)],
-  ["experts on cpu", routed, { device: CPU }, runs(10, 80), true],
+  ["a quantized one on webgpu", dense, { device: WEBGPU, ...AFFINE }, runs(1, 20)],
+  ["experts on cpu", routed, { device: CPU }, runs(4, 80), true],
   [
     "quantized experts on cpu, unfused",
     routed,
     { device: CPU, ...AFFINE, compile: { fusion: false } },
-    runs(4, 30),
+    runs(2, 30),
     true,
   ],
-  ["experts from GGUF", familyPath("mixtral.gguf"), {}, runs(3, 20), true],
-  ["quantized experts on webgpu", routed, { device: WEBGPU, ...AFFINE }, runs(2, 20), true],
+  ["experts from GGUF", familyPath("mixtral.gguf"), {}, runs(2, 20), true],
+  ["quantized experts on webgpu", routed, { device: WEBGPU, ...AFFINE }, runs(1, 20), true],
 ])("%s", (name, model, base, numRuns, hasExperts) => {
   it("gives the resident run's bits under any valid budgets, and keeps to them", async () => {
     const expected = (await withLoaded(model, base, replyOf)).values;
@@ -172,7 +172,7 @@ it("more budget never means more bytes moved", async () => {
   ];
   for (const sweep of sweeps) {
     const bytes = [];
-    for (let step = 0; step <= 8; step += runs(2, 1)) bytes.push(await sweep(step));
+    for (let step = 0; step <= 8; step += runs(4, 1)) bytes.push(await sweep(step));
     expect(bytes).toEqual(bytes.toSorted((a, b) => b - a));
     expect(bytes.at(-1)).toBeLessThanOrEqual(bytes[0] / 2);
   }
