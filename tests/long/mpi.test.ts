@@ -176,6 +176,19 @@ describe("the job ends, with a status that is not 0, when a rank", () => {
   });
 });
 
+it("runs where the C heap cannot grow, as when V8 has put its code right behind it", async () => {
+  const hook = scratchFile(
+    "hook.cjs",
+    `const libc = require(${JSON.stringify(resolve("node_modules/koffi"))}).load("libc.so.6");
+    const PRIVATE_ANONYMOUS_NOREPLACE = 0x100022;
+    const end = libc.func("intptr_t sbrk(intptr_t)")(0);
+    libc.func("intptr_t mmap(intptr_t, size_t, int, int, int, long)")(end, 1, 0, PRIVATE_ANONYMOUS_NOREPLACE, -1, 0);`,
+  );
+  const args = ["generate", planFile({ model: familyPath("llama"), topology: { tensor: 2 } }), ...ASK];
+  const { tokens } = await jobJson(2, args, { env: { NODE_OPTIONS: `--require ${JSON.stringify(hook)}` } });
+  expect(tokens).toEqual((await planrunJson(args)).tokens);
+});
+
 describe("a program of the library's", () => {
   const script = (body) =>
     scratchFile("main.mjs", `import * as planrun from ${JSON.stringify(resolve("dist/bin/library.js"))};\n${body}`);

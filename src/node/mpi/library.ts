@@ -89,6 +89,9 @@ function openLibrary(flavour: Flavour): Library {
 }
 
 export function loadMpi(flavour: Flavour): Mpi {
+  // UCX tries its memory hooks by growing the C heap a page and shrinking it again, even if it did not grow. V8 may put
+  // its code right behind that heap, and then a page that is in use is lost.
+  process.env.UCX_MEM_EVENTS ??= "no";
   const library = openLibrary(flavour);
   const { handle, handlesOf, anySource, sourceField } = ABIS[flavour];
   const [world, byte] = handlesOf(library);
