@@ -21,6 +21,15 @@ const SCALED = [
   "tests/{batching,data-parallel,drafting,families,gradients,hardware-paths,models,onnx,pin,pipelines,ranks,replay,server,training}.test.ts",
 ];
 
+// These go further over ground that the quick tests cover, and would take them past five minutes on two busy cores.
+const WIDE = [
+  "tests/property/{decode,plans,residency}.test.ts",
+  "tests/{data-parallel,examples,hardware-paths,pin,training,tuning}.test.ts",
+];
+
+// Files take turns in one process, where the compiler is already loaded and optimized.
+const quick = { ...shared, env: QUICK_DRIVER, isolate: false, execArgv: ["--max-semi-space-size=64"] };
+
 export default defineConfig({
   test: {
     globalSetup: "tests/support/setup.ts",
@@ -28,18 +37,8 @@ export default defineConfig({
     reporters: ["default", "./tests/support/skip-reporter.mjs"],
     slowTestThreshold: 10_000,
     projects: [
-      {
-        test: {
-          ...shared,
-          name: "quick",
-          env: QUICK_DRIVER,
-          // Files take turns in one process, where the compiler is already loaded and optimized.
-          isolate: false,
-          execArgv: ["--max-semi-space-size=64"],
-          include: ["tests/**/*.test.ts"],
-          exclude: ["tests/long/**"],
-        },
-      },
+      { test: { ...quick, name: "quick", include: ["tests/**/*.test.ts"], exclude: ["tests/long/**", ...WIDE] } },
+      { test: { ...quick, name: "wide", include: WIDE } },
       {
         test: {
           ...shared,
