@@ -10,6 +10,7 @@ import {
   writeFileSync,
 } from "node:fs";
 import { join } from "node:path";
+import { setTimeout } from "node:timers/promises";
 import { describe, expect, it } from "vitest";
 import { GREEDY } from "../src/engine/generation/settings.js";
 import { loadSeat } from "../src/engine/seat.js";
@@ -297,6 +298,22 @@ it("a streamed run is recorded and replayed", async () => {
     record,
   ]);
   expect(await planrunJson(["replay", record])).toMatchObject({ matches: true });
+});
+
+it("an upload that a call asks for ahead is not counted in the next, however soon that comes", async () => {
+  const copy = (target, source) => setTimeout(10).then(() => target.set(source));
+  const keys = { device: CPU, residency: { mode: "layerwise_host", device_layer_window: 3 } };
+  const [atOnce, afterPause] = await withLoaded(
+    dense,
+    keys,
+    async (session) => {
+      const moved = async () => (await replyOf(session, { maxTokens: 1 })).stats.residency.bytes_to_device;
+      await moved();
+      return [await moved(), await setTimeout(100).then(moved)];
+    },
+    { host: { ...nodeHost, cpu: { ...nodeHost.cpu, copy } } },
+  );
+  expect(atOnce).toBe(afterPause);
 });
 
 describe("init", () => {

@@ -64,7 +64,12 @@ export class LayerStream {
       for (const other of units[unit].displaces) this.#evict(other);
       if (this.#held.size === window)
         this.#evict([...this.#held.keys()].find((other) => !wanted.includes(other)) as number);
-      const ready = this.#uploads.add(() => this.#upload(unit));
+      const slots = units[unit].slots.map((index) => this.#slots[index]);
+      // Counted now, since its turn in the queue may come during the next call.
+      const bytes = sum(slots.map((slot) => slot.bytes));
+      this.stats.bytes_to_device += bytes;
+      if (!this.#copies.serves(unit)) this.stats.bytes_from_disk += bytes;
+      const ready = this.#uploads.add(() => this.#upload(unit, slots));
       // Its failure is met when a step needs it.
       ready.catch(() => {});
       this.#held.set(unit, { ready, fresh: true });
@@ -76,12 +81,8 @@ export class LayerStream {
   }
 
   /** More copies at once would take cores from the computation, and with one, the disk would wait for the event loop. */
-  async #upload(unit: number): Promise<void> {
-    const slots = this.#streaming.units[unit].slots.map((index) => this.#slots[index]);
-    const bytes = sum(slots.map((slot) => slot.bytes));
-    this.stats.bytes_to_device += bytes;
+  async #upload(unit: number, slots: readonly Slot[]): Promise<void> {
     if (this.#copies.serves(unit)) return this.#copies.use(unit, (image) => this.#uploadImage(image, slots));
-    this.stats.bytes_from_disk += bytes;
     const left = slots.toSorted((a, b) => a.bytes - b.bytes);
     const reader = async (): Promise<void> => {
       for (let slot = left.pop(); slot; slot = left.pop()) await this.#mover.read(slot, 0, this.#regions.sink(slot));
