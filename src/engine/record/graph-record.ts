@@ -26,12 +26,12 @@ const [SAMPLES, TOLERANCE] = [256, 1e-2];
 const MAX_INPUT_BYTES = 45 * 2 ** 20;
 
 const shape = z.array(z.number().int().min(0));
-const { engine_version, plan, model, devices, seals } = recordSchema.shape;
+const { engine_version, numerics_version, plan, model, devices, seals } = recordSchema.shape;
 
 export const graphRecordSchema = z
   .object({
     graph_record_version: z.literal(GRAPH_RECORD_VERSION),
-    ...{ engine_version, plan, model, devices },
+    ...{ engine_version, numerics_version, plan, model, devices },
     inputs: z.record(
       z.object({ dtype: z.enum(["f32", "i32"]), shape, data: z.string().base64().describe("Little-endian.") }).strict(),
     ),
@@ -52,7 +52,7 @@ export const graphRecordSchema = z
 export type GraphRecord = z.output<typeof graphRecordSchema>;
 
 export interface GraphReplayReport {
-  /** Nothing changed, and the outputs are the record's: to the bit, or on another device, closely. */
+  /** Nothing changed, and the outputs are the record's: to the bit, or under another device or numerics, closely. */
   readonly matches: boolean;
   readonly differences: readonly string[];
   readonly notes: readonly string[];
@@ -146,7 +146,7 @@ export async function replayGraph(
   record: GraphRecord,
   options: ReplayOptions = {},
 ): Promise<GraphReplayReport> {
-  const { files, differences, notes, elsewhere } = await reopen(host, record, options);
+  const { files, differences, notes, elsewhere, mustBeExact } = await reopen(host, record, options);
   const { backend, device } = elsewhere ?? record.devices[0];
   const settled = ExecutionPlan.parse(
     JSON.stringify({ ...record.plan, ...SETTLED, topology: null, rank_devices: null, device: { backend, device } }),
@@ -176,7 +176,7 @@ export async function replayGraph(
   for (const [name, own] of changed) {
     if (!isClose(own, outputs[name])) differences.push(`the output ${quote(name)} differs`);
     else
-      (elsewhere ? notes : differences).push(
+      (mustBeExact ? differences : notes).push(
         `the output ${quote(name)} is close on ${deviceName({ backend, device })}, and not the same bits`,
       );
   }

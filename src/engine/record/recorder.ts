@@ -2,6 +2,7 @@ import { digestText } from "../../host/digest.js";
 import type { Host } from "../../host/host.js";
 import type { DeviceProfile } from "../../host/profile.js";
 import { withoutSecrets } from "../../host/text.js";
+import { NUMERICS_VERSION } from "../../kernels/numerics.js";
 import { digestsOf } from "../../models/lock.js";
 import { fileNamesOf, type ModelSource } from "../../models/model.js";
 import type { ExecutionPlan } from "../../plan/execution-plan.js";
@@ -25,11 +26,12 @@ export async function recordedSources(
   host: Host,
   plan: ExecutionPlan,
   model: ModelSource,
-): Promise<Pick<RunRecord, "engine_version" | "plan" | "model">> {
+): Promise<Pick<RunRecord, "engine_version" | "numerics_version" | "plan" | "model">> {
   const names = fileNamesOf(model);
   const files = await digestsOf(model.files, names);
   return {
     engine_version: host.version,
+    numerics_version: NUMERICS_VERSION,
     plan: publicPlan(plan),
     model: {
       ...model.files.origin,

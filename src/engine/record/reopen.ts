@@ -1,5 +1,6 @@
 import type { Host, ModelFiles, TransferOptions } from "../../host/host.js";
 import { type DeviceProfile, type DeviceSpec, deviceName, findDevice } from "../../host/profile.js";
+import { NUMERICS_VERSION } from "../../kernels/numerics.js";
 import { digestsOf, fileDifference } from "../../models/lock.js";
 import { type Machine, thisMachine } from "../../validate/machine.js";
 import { editedParts, type RunRecord } from "./schema.js";
@@ -68,12 +69,22 @@ export const SETTLED = {
   required_device_capabilities: null,
 };
 
-/** A record's model, what is not as it was, and the device to run on if that is not the record's. */
+export interface Reopened {
+  readonly files: ModelFiles;
+  /** What is not as it was recorded. */
+  readonly differences: string[];
+  readonly notes: string[];
+  /** The device to run on, if that is not the record's. */
+  readonly elsewhere?: DeviceSpec;
+  /** Whether the results must have the record's very bits: on its devices, under its version of the numerics. */
+  readonly mustBeExact: boolean;
+}
+
 export async function reopen(
   host: Host,
-  record: Pick<RunRecord, "model" | "engine_version" | "devices" | "seals">,
+  record: Pick<RunRecord, "model" | "engine_version" | "numerics_version" | "devices" | "seals">,
   options: ReplayOptions,
-): Promise<{ files: ModelFiles; differences: string[]; notes: string[]; elsewhere?: DeviceSpec }> {
+): Promise<Reopened> {
   const { source, revision, directory, file } = record.model;
   const recordedModel =
     directory !== undefined && host.disk.exists(directory) ? { source: directory, file } : { source, revision, file };
@@ -90,9 +101,15 @@ export async function reopen(
     record.engine_version === host.version
       ? []
       : [`it was recorded by planrun ${record.engine_version}, and this is ${host.version}`];
+  const { numerics_version: numerics = 1 } = record;
+  if (numerics !== NUMERICS_VERSION)
+    notes.push(
+      `it was recorded with version ${numerics} of the numerics, and this is ${NUMERICS_VERSION}, so the last bits may differ`,
+    );
   const isRecordedDevice = record.devices.every(
     (device) => options.device && deviceName(device) === deviceName(options.device),
   );
   const elsewhere = isRecordedDevice ? undefined : options.device;
-  return { files: { ...files, chosenFile: files.chosenFile ?? file }, differences, notes, elsewhere };
+  const mustBeExact = !elsewhere && numerics === NUMERICS_VERSION;
+  return { files: { ...files, chosenFile: files.chosenFile ?? file }, differences, notes, elsewhere, mustBeExact };
 }

@@ -15,7 +15,7 @@ import { machineFor, type RecordedDevice, type ReplayOptions, reopen, SETTLED } 
 import type { RunRecord } from "./schema.js";
 
 export interface ReplayReport {
-  /** Nothing changed, and the outputs are the record's: to the bit, or on another device, to the token. */
+  /** Nothing changed, and the outputs are the record's: to the bit, or under another device or numerics, to the token. */
   readonly matches: boolean;
   /** The files and settings that are not as recorded. */
   readonly differences: readonly string[];
@@ -144,7 +144,7 @@ async function rerun(
 
 /** Runs a record again from its prompt's tokens, and compares. */
 export async function replay(host: Host, record: RunRecord, options: ReplayOptions = {}): Promise<ReplayReport> {
-  const { files, differences, notes, elsewhere } = await reopen(host, record, options);
+  const { files, differences, notes, elsewhere, mustBeExact } = await reopen(host, record, options);
   let choices: Choice[] = [];
   try {
     const model = demandLanguageModel(await modelFrom(files));
@@ -176,7 +176,7 @@ export async function replay(host: Host, record: RunRecord, options: ReplayOptio
   const parted = choices[position] as Choice | undefined;
   const recorded = record.tokens[position];
   return {
-    matches: differences.length === 0 && !parted && (bits < 0 || elsewhere !== undefined),
+    matches: differences.length === 0 && !parted && (bits < 0 || !mustBeExact),
     differences,
     notes,
     tokens_matched: parted ? position : choices.length,

@@ -16,6 +16,7 @@ const spec = { backend: z.string(), device: z.string() };
 export const recordSchema = strict({
   record_version: z.literal(RECORD_VERSION),
   engine_version: z.string(),
+  numerics_version: count.optional().describe("The version of the kernels' arithmetic. Absent: 1."),
   plan: z.record(z.unknown()).describe("The resolved plan, in canonical form."),
   model: strict({
     source: z.string().describe("A hub id, a URL without its secrets, or an absolute path."),

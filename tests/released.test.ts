@@ -1,0 +1,83 @@
+import { readFileSync } from "node:fs";
+import { resolve } from "node:path";
+import { expect, it } from "vitest";
+import { parseGraphRecord, replayGraph } from "../src/engine/record/graph-record.js";
+import { replay } from "../src/engine/record/replay.js";
+import { parseRecord, sealsOf } from "../src/engine/record/schema.js";
+import { NUMERICS_VERSION } from "../src/kernels/numerics.js";
+import { nodeHost } from "../src/node/host.js";
+import { ExecutionPlan, Graph, loadGraph, loadModel, validatePlan } from "../src/node/index.js";
+import { readProfileFile } from "../src/plan/files.js";
+import digests from "./fixtures/released/digests.json";
+import { CPU, WEBGPU } from "./support/devices.js";
+import { familyPath } from "./support/families.js";
+import { modelPath } from "./support/models.js";
+
+// What users stored with release 0.1.0 must open whole in every later one. make_released.mjs wrote these files.
+
+const stored = (name) => resolve("tests/fixtures/released", name);
+const jsonOf = (name) => JSON.parse(readFileSync(stored(name), "utf8"));
+const recordOf = (name) => parseRecord(readFileSync(stored(name)), name);
+
+it.each(Object.entries(digests))("the plan %s keeps its digest", (name, digest) =>
+  expect(ExecutionPlan.parse(readFileSync(stored(name), "utf8")).digest()).toBe(digest),
+);
+
+it("a tuned profile opens whole, and plans validate against it", async () => {
+  expect(readProfileFile(nodeHost.disk, stored("profile.json"))).toEqual(jsonOf("profile.json"));
+  for (const name of ["plan.yaml", "plan-webgpu.json"])
+    expect((await validatePlan(stored(name), { profile: stored("profile.json"), model: true })).diagnostics).toEqual(
+      [],
+    );
+});
+
+it.each(["plan.yaml", "plan-gguf.yaml"])("the lock validates and loads %s", async (name) => {
+  expect((await validatePlan(stored(name), { model: true, locked: true })).diagnostics).toEqual([]);
+  const session = await loadModel(stored(name), { locked: true });
+  expect((await session.generate([3, 10], { maxTokens: 2, ignoreEos: true }).result).tokens).toHaveLength(2);
+  await session.dispose();
+});
+
+it("a graph opens whole, and runs under the lock", async () => {
+  expect(Graph.fromJSON(jsonOf("graph.json")).toJSON()).toEqual(jsonOf("graph.json"));
+  const session = await loadGraph(stored("plan-graph.yaml"), { locked: true });
+  const { y } = await session.run({ x: { shape: [2, 2], data: Float32Array.of(1, 1, 0.5, -2) } });
+  await session.dispose();
+  expect([...y.data]).toEqual(jsonOf("graph-record.json").outputs.y.samples.map((value) => expect.closeTo(value, 6)));
+});
+
+it.each([
+  ["record-chat.json", { model: modelPath("llama-tied") }],
+  ["record-schema.json", { model: modelPath("llama-tied") }],
+  ["record-gguf.json", { model: familyPath("qwen3.gguf") }],
+  ["record-webgpu.json", { model: modelPath("llama-tied"), device: WEBGPU }],
+])("%s opens whole, and replays", async (name, options) => {
+  const record = recordOf(name);
+  expect(record).toEqual(jsonOf(name));
+  const report = await replay(nodeHost, record, options);
+  expect(report).toMatchObject({ matches: true, differences: [], tokens_matched: record.tokens.length });
+  expect(report.max_logit_difference).toBeLessThan(1e-2);
+});
+
+it("a graph record opens whole, and replays", async () => {
+  const record = parseGraphRecord(readFileSync(stored("graph-record.json")), "the record");
+  expect(record).toEqual(jsonOf("graph-record.json"));
+  expect(await replayGraph(nodeHost, record, { model: stored("graph.json") })).toMatchObject({ matches: true });
+});
+
+it("other bits fail a replay only under the same numerics, and other tokens under any", async () => {
+  const record = recordOf("record-chat.json");
+  const replayed = (changes) => {
+    const changed = { ...record, ...changes };
+    return replay(nodeHost, { ...changed, seals: sealsOf(changed) }, { model: modelPath("llama-tied"), device: CPU });
+  };
+  const logits = { ...record.logits, checksums: record.logits.checksums.map(() => 0) };
+  expect(await replayed({ logits, numerics_version: NUMERICS_VERSION })).toMatchObject({ matches: false });
+  expect(await replayed({ logits, numerics_version: NUMERICS_VERSION + 1 })).toMatchObject({
+    matches: true,
+    first_logits_difference: 0,
+    notes: expect.arrayContaining([expect.stringContaining(`version ${NUMERICS_VERSION + 1} of the numerics`)]),
+  });
+  const tokens = record.tokens.with(1, record.tokens[1] + 1);
+  expect(await replayed({ tokens, numerics_version: NUMERICS_VERSION + 1 })).toMatchObject({ matches: false });
+});
