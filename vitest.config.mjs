@@ -18,13 +18,13 @@ const QUICK_DRIVER = { GALLIVM_PERF: "nopt", MESA_SHADER_CACHE_DIR: resolve("nod
 const SCALED = [
   "tests/{kernels,property}/*.test.ts",
   "tests/gguf/files.test.ts",
-  "tests/{batching,data-parallel,drafting,families,gradients,hardware-paths,models,onnx,pin,pipelines,ranks,replay,server,training}.test.ts",
+  "tests/{batching,data-parallel,drafting,families,gradients,hardware-paths,models,not-finite,onnx,pin,pipelines,ranks,replay,server,training}.test.ts",
 ];
 
 // These go further over ground that the quick tests cover, and would take them past five minutes on two busy cores.
 const WIDE = [
   "tests/property/{decode,plans,residency}.test.ts",
-  "tests/{data-parallel,examples,hardware-paths,pin,training,tuning}.test.ts",
+  "tests/{data-parallel,examples,hardware-paths,not-finite,pin,training,tuning}.test.ts",
 ];
 
 // Files take turns in one process, where the compiler is already loaded and optimized.

@@ -1,8 +1,10 @@
 import { describe, expect, it, vi } from "vitest";
-import { loadModel, validatePlan } from "../src/node/index.js";
+import { load } from "../src/engine/load.js";
+import { validatePlan } from "../src/node/index.js";
 import { planrun, planrunJson } from "./support/cli.js";
 import { CPU, profileOf, REFERENCE, WEBGPU } from "./support/devices.js";
 import { editedModel, modelPath, planFile, planOf, withKeys, withModel } from "./support/models.js";
+import { watchedHost } from "./support/watched-host.js";
 
 const AUTO = { backend: "auto", device: "fastest" };
 const GPU = { backend: "webgpu", device: "gpu:0" };
@@ -82,17 +84,41 @@ describe("backend auto, on this machine", () => {
     expect(await run({ device_policy: { prefer: [`webgpu/${WEBGPU.device}`] } })).toEqual([WEBGPU]);
   });
 
-  it("with the benchmark strategy, measures webgpu and cpu and takes the quicker", async () => {
-    const notices = [];
-    const device_policy = { strategy: "benchmark", allow: ["cpu", `webgpu/${WEBGPU.device}`] };
+  describe("with the benchmark strategy, and a webgpu adapter,", () => {
     const long = editedModel("llama-tied", { "config.json": withKeys({ max_position_embeddings: 4096 }) });
-    const session = await loadModel(planOf({ device: AUTO, device_policy }), {
-      model: long,
-      onNotice: (notice) => notices.push(notice),
+
+    /** The cost model goes by an adapter's name and description, so those are set here, whatever this machine has. */
+    async function noticesWith(description, keys, sabotage) {
+      const { host } = watchedHost(sabotage);
+      const adapter = (await host.gpus()).adapters.find(({ profile }) => profile.device === WEBGPU.device);
+      const adapters = [{ ...adapter, profile: { ...adapter.profile, ...SOFTWARE, description } }];
+      const notices = [];
+      const session = await load(
+        { ...host, gpus: async () => ({ adapters, advice: "" }) },
+        planOf({ device: AUTO, device_policy: { strategy: "benchmark" }, ...keys }),
+        { model: long, onNotice: (notice) => notices.push(notice) },
+      );
+      await session.dispose();
+      return [notices, session.device];
+    }
+
+    it("measures it and cpu, and takes the quicker", async () => {
+      const weight_transformation = { mode: "affine", bits: 4, group_size: 32 };
+      const [notices, { backend, device }] = await noticesWith("lavapipe", { weight_transformation });
+      expect(notices).toEqual([expect.stringMatching(/^measured \S+ [\d.]+ ms, \S+ [\d.]+ ms$/)]);
+      expect(notices[0]).toContain(`measured ${backend}/${device} `);
     });
-    await session.dispose();
-    expect(notices).toEqual([expect.stringMatching(/^measured \S+ [\d.]+ ms, \S+ [\d.]+ ms$/)]);
-    expect(notices[0]).toContain(`measured ${session.device.backend}/${session.device.device} `);
+
+    it("does not measure one that is hopeless", async () =>
+      expect(await noticesWith("SwiftShader")).toEqual([[], CPU]));
+
+    it("passes over one whose norms are 3% off", async () => {
+      const spoil = (module) => ({ ...module, code: module.code.replaceAll("inverseSqrt(", "1.03 * inverseSqrt(") });
+      expect(await noticesWith("lavapipe", {}, { createShaderModule: spoil })).toEqual([
+        [expect.stringMatching(/webgpu\S+ [\d.]+ ms \(its logits differ\)/)],
+        CPU,
+      ]);
+    });
   });
 });
 

@@ -85,6 +85,7 @@ it("covers every op that has a rule", () => {
     "equal",
     "cast",
     "floor",
+    "is_nan",
   ]);
   expect(Object.keys(OPS).filter((op) => OPS[op].gradient && !covered.has(op))).toEqual([]);
 });

@@ -28,6 +28,7 @@ it.each(
   [
     ["subgroups", "subgroupShuffleXor", "subgroupShuffleUp"],
     [PACKED_DOTS, "127.0 / max", "100.0 / max"],
+    [PACKED_DOTS, "vec4(peak0, peak1,", "vec4(peak1, peak0,"],
     ["shader-f16", "enable f16;", ""],
   ].filter(([feature]) => ADAPTER_FEATURES.includes(feature)),
 )("a webgpu driver that gets %s wrong runs without it, and says so", async (feature, right, wrong) => {

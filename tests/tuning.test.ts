@@ -1,6 +1,7 @@
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, expect, it } from "vitest";
+import { LOGIT_TOLERANCE } from "../src/engine/measure.js";
 import { candidatesFor } from "../src/engine/tuning/candidates.js";
 import { tune } from "../src/engine/tuning/tune.js";
 import { CPU_GEOMETRIES, HARDWARE_GEOMETRIES } from "../src/planner/target.js";
@@ -95,7 +96,7 @@ describe("tune", () => {
   });
 
   it("takes the fastest candidate that is right and allowed", async () => {
-    const milliseconds = { 4: 1, 6: 2, 8: 9, 12: 5, 16: 7 };
+    const milliseconds = { 4: 1, 6: 2, 8: 9, 12: 5, 16: 3 };
     const kernel = {
       kind: "linear",
       name: "linear",
@@ -103,13 +104,13 @@ describe("tune", () => {
       input: 0,
       operands: [{ format: "f32", rows: 1, columns: 1 }],
     };
-    /** A stand-in for a device, on which tiles of 4 rows are wrong, and tiles of 6 do not fit. */
+    /** A stand-in for a device, on which tiles of 4 rows are 2% off, 6 do not fit, and 16 fail the known-answer test. */
     const sequenceOf = (columns) => ({
       variant: () => ({ dims: { rows: 4 } }),
       truncateFor() {},
       async step(_, __, ___, { onKernel }) {
         onKernel?.(kernel, milliseconds[columns], 1);
-        return { logits: [columns === 4 ? Number.NaN : 1] };
+        return { logits: [columns === 4 ? 1.02 : 1] };
       },
     });
     const { geometries, changes } = await tune({
@@ -118,6 +119,8 @@ describe("tune", () => {
         decodeSteps: 0,
         runs: 2,
         flights: [],
+        tolerance: LOGIT_TOLERANCE,
+        multipliesRightly: async (_, { columns }) => columns !== 16,
         geometries: CPU_GEOMETRIES,
         candidates: candidatesFor(CPU),
       },

@@ -2,7 +2,7 @@ import { GraphBuilder } from "../graph/builder.js";
 import { affineFormat } from "../graph/format.js";
 import { messageOf } from "../host/errors.js";
 import type { Host } from "../host/host.js";
-import { type LinearPath, PATH_FEATURES, PHASES, type Phase, pathsOf, withPaths } from "../host/profile.js";
+import { type LinearGeometry, PATH_FEATURES, PHASES, type Phase, pathsOf, withPaths } from "../host/profile.js";
 import { CompilePipeline } from "../planner/pipeline.js";
 import { targetOf } from "../planner/target.js";
 import type { Device } from "./device.js";
@@ -18,21 +18,30 @@ const TOLERANCE = 1e-4;
 
 const scrambled = (index: number): number => Math.imul(index + 1, 0x9e3779b1) >>> 24;
 
-/** Every block has the greatest activation, and the least and greatest code, so quantizing changes nothing. */
+/** A power of two from 1 down to 1/16. Neighbours always differ, so a kernel that takes another's scale is found out. */
+const scaleOf = (block: number): number => 2 ** -((3 * block) % 5);
+
+/** Each run of 16 activations has its greatest level, and each group of weights its least and greatest code, so quantizing changes nothing. */
 function operands(): { x: Float32Array; w: Float32Array } {
   return {
-    x: new Float32Array(ROWS * DEPTH).map((_, at) => (at % 16 === 0 ? 127 : (scrambled(3 * at) % 255) - 127) / 128),
-    w: new Float32Array(WIDTH * DEPTH).map((_, at) => ((at % 32 < 2 ? 15 * (at % 2) : scrambled(at) & 15) - 8) / 16),
+    x: new Float32Array(ROWS * DEPTH).map(
+      (_, at) => (scaleOf(at >> 4) * (at % 16 === 0 ? 127 : (scrambled(3 * at) % 255) - 127)) / 128,
+    ),
+    w: new Float32Array(WIDTH * DEPTH).map(
+      (_, at) => (scaleOf(at >> 5) * ((at % 32 < 2 ? 15 * (at % 2) : scrambled(at) & 15) - 8)) / 16,
+    ),
   };
 }
 
-/** Runs the very kernel that a model would, with one optional path. */
-async function errorOf(host: Host, device: Device, phase: Phase, path: LinearPath): Promise<number> {
+/** Whether a WebGPU device multiplies rightly under this geometry, by the very kernel that a model would run. */
+export async function multipliesRightly(
+  host: Host,
+  device: Device,
+  phase: Phase,
+  linear: LinearGeometry,
+): Promise<boolean> {
   const target = targetOf(device.profile);
-  const own = {
-    ...target.geometries[phase],
-    linear: withPaths(target.geometries[phase].linear, (other) => other === path),
-  };
+  const own = { ...target.geometries[phase], linear };
   const pipeline = new CompilePipeline({ ...target, geometries: { ...target.geometries, [phase]: own } });
   const graph = new GraphBuilder();
   graph.output(
@@ -53,7 +62,7 @@ async function errorOf(host: Host, device: Device, phase: Phase, path: LinearPat
     for (let k = 0; k < DEPTH; k++) sum += x[row + k] * w[column + k];
     return sum;
   });
-  return relativeError(y.data, expected);
+  return relativeError(y.data, expected) <= TOLERANCE;
 }
 
 /** The first feature that the device's geometries use, and that its driver gets wrong. After that, the device is not to be used. */
@@ -67,7 +76,8 @@ export async function faultyFeature(
       const feature = PATH_FEATURES[path];
       if (!device.profile.features.includes(feature)) continue;
       try {
-        if (!((await errorOf(host, device, phase, path)) <= TOLERANCE))
+        const alone = withPaths(geometries[phase].linear, (other) => other === path);
+        if (!(await multipliesRightly(host, device, phase, alone)))
           return { feature, reason: "it gave a wrong result" };
       } catch (error) {
         if (!isDeviceFault(error)) throw error;

@@ -1,5 +1,8 @@
 import type { DeviceSpec } from "../host/profile.js";
 
+/** The most logit error between two right ways to compute a model, of which neither rounds its activations to 8 bits. */
+export const LOGIT_TOLERANCE = 1e-2;
+
 export function median(values: readonly number[]): number {
   const sorted = values.toSorted((a, b) => a - b);
   return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;

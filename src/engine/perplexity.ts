@@ -72,8 +72,7 @@ async function logLikelihood(
     for (const value of await sequence.score(inputs.slice(start, start + chunk), targets.slice(start, start + chunk)))
       sum += value;
   }
-  if (Number.isFinite(sum)) return sum;
-  throw new PlanrunError("logits_invalid", "the logits are NaN or infinite", { hint: "the checkpoint may be damaged" });
+  return sum;
 }
 
 /** The perplexity of a text under a plan, in windows of the plan's context that do not overlap. */

@@ -3,19 +3,18 @@ import { deviceName } from "../host/profile.js";
 import type { Model } from "../models/model.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { contextTokensOf } from "../planner/bounds.js";
+import { hasPackedWeights } from "../planner/transformation.js";
 import { type Candidate, candidates } from "../validate/chain.js";
 import { localMachine } from "../validate/stages.js";
 import { isDeviceFault } from "./fallback.js";
 import { GREEDY } from "./generation/settings.js";
-import { compareTrials, syntheticPrompt, type Trial, timeTrial } from "./measure.js";
+import { compareTrials, LOGIT_TOLERANCE, syntheticPrompt, type Trial, timeTrial } from "./measure.js";
 import { type OpenOptions, Placement } from "./placement.js";
 import { loadSeat, type Seat } from "./seat.js";
 
 const TRIAL_TOKENS = 4;
 /** Measuring means loading, so a device that the cost model puts this far behind the best is not measured. */
 const HOPELESS = 30;
-/** Wide enough for the cpu backend's quantized activations, and far below what a wrong kernel gives. */
-const LOGIT_TOLERANCE = 0.2;
 
 async function trialOf(seat: Seat, prompt: readonly number[]): Promise<Trial> {
   const { sequence } = seat;
@@ -30,6 +29,18 @@ async function trialOf(seat: Seat, prompt: readonly number[]): Promise<Trial> {
   } finally {
     await seat.dispose();
   }
+}
+
+/**
+ * The cpu's logits are those that other devices are judged by. With relaxed SIMD it rounds activations to 8 bits for packed
+ * weights, which moves them as much as a fault would. With plain SIMD it keeps 16.
+ */
+function withPlainSimd(candidate: Candidate): Candidate {
+  const ranks = candidate.ranks.map(({ profile, ...rank }) => ({
+    ...rank,
+    profile: profile && { ...profile, features: profile.features.filter((name) => name !== "relaxed-simd") },
+  }));
+  return { ...candidate, ranks };
 }
 
 /** The chain, with the devices that were placed by estimate put in order of measured decode speed. */
@@ -76,10 +87,10 @@ export async function placeModel(
   const chain = candidates(data, await localMachine(host, plan, options), graph);
   if (data.device_policy?.strategy !== "benchmark" || graph.scoring) return Placement.open(plan, chain, load, options);
   const prompt = syntheticPrompt(Math.min(TRIAL_TOKENS, contextTokensOf(data, graph)), graph.vocabularySize);
-  const ordered = await measured(
-    [...chain],
-    async (candidate) => trialOf(await load(candidate, options), prompt),
-    options,
-  );
-  return Placement.open(plan, ordered, load, options);
+  const trial = async (candidate: Candidate): Promise<Trial> => {
+    const timed = await trialOf(await load(candidate, options), prompt);
+    if (candidate.spec.backend !== "cpu" || !hasPackedWeights(data.weight_transformation, graph)) return timed;
+    return { ...timed, outputs: (await trialOf(await load(withPlainSimd(candidate), options), prompt)).outputs };
+  };
+  return Placement.open(plan, await measured([...chain], trial, options), load, options);
 }

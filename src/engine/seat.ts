@@ -46,18 +46,20 @@ function slotOf(
   slot: number,
 ): Omit<Slot, "replica"> {
   const bounds = boundsOf(plan, graph);
-  const sequence = new Sequence(runner, slot, retentionOf(graph, bounds));
+  const options = { slot, kvFormat: plan.limits.kv_dtype };
+  const sequence = new Sequence(runner, retentionOf(graph, bounds), options);
   const maxTokens = draftTokensOf(plan, graph);
   if (maxTokens === 0) return { sequence };
   if (graph.predictor) {
-    const own = new Sequence(runner, slot, retentionOf({ ...graph, blocks: graph.predictor.blocks }, bounds), true);
+    const retention = retentionOf({ ...graph, blocks: graph.predictor.blocks }, bounds);
+    const own = new Sequence(runner, retention, { ...options, predicts: true });
     return { sequence, drafting: { maxTokens, drafter: embeddedDrafter(own, sequence, maxTokens + 1) } };
   }
   if (!graph.drafter || !drafting) return { sequence, drafting: { maxTokens, drafter: promptLookup } };
   const own = drafterBoundsOf(plan, graph);
   const vocabularySize = Math.min(graph.vocabularySize, graph.drafter.vocabularySize);
   const drafter = externalDrafter(
-    new Sequence(drafting, slot, retentionOf(graph.drafter, own)),
+    new Sequence(drafting, retentionOf(graph.drafter, own), options),
     own.contextTokens,
     vocabularySize,
   );

@@ -1,6 +1,16 @@
-import type { Scalar, ScalarBuilder } from "./scalar.js";
+import { INFINITY_BITS, NAN_BITS, type Scalar, type ScalarBuilder } from "./scalar.js";
 
 /** The functions that the scalar language has no primitive for. */
+
+/** Magnitudes keep their order as integers, and a NaN is the greatest. GPU compilers assume that no float is one. */
+export function magnitudeBits(scalars: ScalarBuilder, x: Scalar): Scalar {
+  return scalars.bits(scalars.apply("abs", x));
+}
+
+export function nanUnlessFinite(scalars: ScalarBuilder, x: Scalar): Scalar {
+  const isFiniteValue = scalars.compare("less", magnitudeBits(scalars, x), INFINITY_BITS);
+  return scalars.fromBits(scalars.select(isFiniteValue, scalars.bits(x), NAN_BITS));
+}
 
 /** The exponent is capped, because what follows an overflow is undefined in WGSL. */
 export function sigmoid(scalars: ScalarBuilder, x: Scalar): Scalar {
@@ -25,6 +35,38 @@ export function floor(scalars: ScalarBuilder, x: Scalar): Scalar {
   return scalars.select(scalars.compare("less", scalars.apply("abs", x), 2 ** 23), below, x);
 }
 
+const isOdd = (scalars: ScalarBuilder, whole: Scalar): Scalar =>
+  scalars.compare("less", scalars.mul(floor(scalars, scalars.mul(whole, 0.5)), 2), whole);
+
+/** From the 128th power on, no whole number but 0, 1 and -1 has one that an f32 holds. */
+const SQUARINGS = 7;
+
+/**
+ * x to the power y. The whole part of y is done by squaring and a half by `sqrt`, so a whole result that an f32 holds is
+ * exact, where exp(y * log(x)) would make 7^2 a little less than 49.
+ */
+export function power(scalars: ScalarBuilder, x: Scalar, y: Scalar): Scalar {
+  const [base, exponent] = [x, y].map((value) => scalars.apply("abs", value));
+  const isSmall = scalars.compare("less", exponent, 2 ** SQUARINGS);
+  const whole = scalars.select(isSmall, floor(scalars, exponent), 0);
+  let [product, square, left] = [scalars.constant(1, "f32"), base, whole];
+  for (let bit = 0; bit < SQUARINGS; bit++) {
+    product = scalars.select(isOdd(scalars, left), scalars.mul(product, square), product);
+    [square, left] = [scalars.mul(square, square), floor(scalars, scalars.mul(left, 0.5))];
+  }
+  const rest = scalars.sub(exponent, whole);
+  const ifEqual = (value: Scalar, to: number, then: Scalar | number, otherwise: Scalar): Scalar =>
+    scalars.select(scalars.compare("equal", value, to), then, otherwise);
+  const isWhole = scalars.compare("equal", floor(scalars, y), y);
+  // The root or logarithm of a negative base makes the NaN that a fractional power of it is.
+  const general = scalars.apply("exp", scalars.mul(rest, scalars.apply("log", scalars.select(isWhole, base, x))));
+  const factor = ifEqual(rest, 0.5, scalars.apply("sqrt", x), ifEqual(x, 0, 0, general));
+  const magnitude = ifEqual(rest, 0, product, scalars.mul(product, factor));
+  const unsigned = scalars.select(scalars.compare("less", y, 0), scalars.div(1, magnitude), magnitude);
+  const signed = scalars.select(isOdd(scalars, exponent), scalars.apply("neg", unsigned), unsigned);
+  return scalars.select(scalars.compare("less", x, 0), signed, unsigned);
+}
+
 /** Pi, in parts of 7 bits and the rest. Their products with a count of half turns are exact while that is below 2^16. */
 const PI_PARTS = [5, 12, 19, 52].map((bits, index, all) => {
   const cut = (own: number | undefined): number => (own === undefined ? 0 : Math.floor(Math.PI * 2 ** own) / 2 ** own);
@@ -45,9 +87,5 @@ export function sine(scalars: ScalarBuilder, x: Scalar, halfTurns: 0 | 0.5): Sca
     (inner, divisor) => scalars.sub(1, scalars.mul(scalars.mul(square, 1 / divisor), inner)),
     scalars.constant(1, "f32"),
   );
-  const half = scalars.mul(zero, 0.5);
-  return scalars.mul(
-    series,
-    scalars.select(scalars.compare("equal", floor(scalars, half), half), rest, scalars.apply("neg", rest)),
-  );
+  return scalars.mul(series, scalars.select(isOdd(scalars, zero), scalars.apply("neg", rest), rest));
 }

@@ -16,10 +16,19 @@ export function bfloatToFloat(bits: number): number {
   return float[0];
 }
 
-/** Rounds to the nearest f16, ties to even. A value beyond the range becomes the largest finite one. */
+/** From here on, a value rounds past `MAX_HALF`. */
+export const HALF_OVERFLOW = 65520;
+
+/**
+ * What every backend stores for a value that f16 cannot hold. It is a NaN, since an infinite key can make a score of
+ * minus infinity, which a softmax would pass over. It is also the greatest 16-bit number, so a maximum finds it.
+ */
+export const HALF_NAN = 0xffff;
+
+/** Rounds to the nearest f16, ties to even. */
 export function floatToHalf(value: number): number {
-  if (Number.isNaN(value)) return 0x7e00;
-  float[0] = Math.max(-MAX_HALF, Math.min(MAX_HALF, value));
+  float[0] = value;
+  if (!(Math.abs(float[0]) < HALF_OVERFLOW)) return HALF_NAN;
   const sign = (floatBits[0] >>> 16) & 0x8000;
   const magnitude = floatBits[0] & 0x7fffffff;
   if (magnitude < 0x38800000) {

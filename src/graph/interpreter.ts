@@ -4,6 +4,9 @@ import { dependencies, type Instruction, type Primitive, reduceIdentity, type Sc
 
 type Compute = (a: number, b: number, c: number) => number;
 
+const float = new Float32Array(1);
+const floatBits = new Int32Array(float.buffer);
+
 const FLOAT: Record<Primitive, Compute> = {
   add: (a, b) => a + b,
   sub: (a, b) => a - b,
@@ -24,8 +27,14 @@ const FLOAT: Record<Primitive, Compute> = {
   select: (a, b, c) => (a ? b : c),
   to_f32: (a) => a,
   to_i32: clampToI32,
-  from_bits: (a) => new Float32Array(Int32Array.of(a).buffer)[0],
-  bits: (a) => new Int32Array(Float32Array.of(a).buffer)[0],
+  from_bits: (a) => {
+    floatBits[0] = a;
+    return float[0];
+  },
+  bits: (a) => {
+    float[0] = a;
+    return floatBits[0];
+  },
 };
 
 const INTEGER: Record<Primitive, Compute> = {

@@ -41,7 +41,10 @@ export type Operation =
   | { readonly op: "tap"; readonly tap: number }
   /** args[0] combined over every column of the row. */
   | { readonly op: "reduce"; readonly kind: ReduceKind }
-  /** `select` takes (condition, if true, if false). `div` and `mod` of i32 truncate; a zero divisor counts as 1. */
+  /**
+   * `select` takes (condition, if true, if false). `div` and `mod` of i32 truncate; a zero divisor counts as 1.
+   * Arithmetic on a NaN gives a NaN, `min` and `max` included. `div` and `sqrt` are exact where whole numbers give one.
+   */
   | { readonly op: Primitive };
 
 export type Instruction = Operation & { readonly type: DType; readonly args: readonly number[] };
@@ -49,6 +52,10 @@ export type Instruction = Operation & { readonly type: DType; readonly args: rea
 export type ScalarCode = readonly Instruction[];
 
 export const MAX_F32 = 3.4028234663852886e38;
+
+/** As an i32, the bits of a magnitude are below these if it is finite, and above them if it is NaN. */
+export const INFINITY_BITS = 0x7f800000;
+export const NAN_BITS = 0x7fc00000;
 
 /** Finite, because infinity does not compile in WGSL. */
 export function reduceIdentity(kind: ReduceKind): number {
@@ -147,6 +154,14 @@ export class ScalarBuilder {
       return this.select(this.compare("equal", value, 0), this.constant(0, type), this.constant(1, type));
     if (value.type === "bool") return this.select(value, this.constant(1, type), this.constant(0, type));
     return this.emit({ op: type === "f32" ? "to_f32" : "to_i32" }, type, [value]);
+  }
+
+  bits(value: Scalar): Scalar {
+    return this.emit({ op: "bits" }, "i32", [value]);
+  }
+
+  fromBits(bits: Scalar): Scalar {
+    return this.emit({ op: "from_bits" }, "f32", [bits]);
   }
 
   /** The code that `roots` need, and where each scalar ended up in it. */

@@ -1,3 +1,5 @@
+import { INFINITY_BITS } from "../graph/scalar.js";
+
 /** The multipliers of MurmurHash3's finalizer. */
 export const MIX_MULTIPLIERS = [0x85ebca6b, 0xc2b2ae35] as const;
 
@@ -89,8 +91,6 @@ function bestToken(scores: Float32Array): number {
 
 /** The logits that the cpu backend sums up at a time, as three words: the checksum, the greatest, and the greatest magnitude's bits. */
 export const SURVEY = { logits: 512, words: 3 } as const;
-
-const INFINITY_BITS = 0x7f800000;
 
 /** The checksum, and `bestToken`. With `blocks`, which sum up every whole block, only the best one and the rest are read. */
 export function survey(logits: Float32Array, blocks?: Float32Array): { checksum: number; likeliest: number } {

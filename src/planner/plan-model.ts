@@ -93,7 +93,11 @@ interface Part {
 function planPart(plan: PlanData, { model, device, lowering, stepRows, request }: Part): Program {
   const { sequences, maxRows: chunk, contextTokens } = lowering;
   const { predictor, scoring } = model;
-  const pipeline = pipelineFor(plan, device);
+  // Only the tuned kernel can read an expert cache. Resident experts take it too, so that a cache changes no bit.
+  const pipeline = pipelineFor(plan, device).withKernelDispatchConfig({
+    policy: plan.compile.kernel_dispatch,
+    overrides: { routed_linear: "force_native" },
+  });
   const { target, arenaAlignment } = pipeline;
   const graphs = [lowerBlocks(model, lowering), ...(predictor ? [lowerPredictor(model, predictor, lowering)] : [])];
   const [whole, predicting] = planTemplates(

@@ -27,6 +27,11 @@ export interface Range {
 export interface Piece extends Matrix {
   readonly leaf: Leaf;
   readonly offset: number;
+  /**
+   * The cpu's matrix kernels widen f16 weights and scales in a way that makes a number of an infinity or a NaN. Testing
+   * for those there would halve the speed of prefill, so such a piece is tested once, when it is first read.
+   */
+  readonly mustBeFinite?: true;
 }
 
 /** Memory that outlives a run, bound as a whole. The params that only one kernel reads share a slot. */

@@ -1,8 +1,8 @@
-import { storedBytes } from "../graph/format.js";
+import { isPacked, storedBytes } from "../graph/format.js";
 import type { GraphData, Leaf, LeafNode } from "../graph/node.js";
 import { invariant } from "../host/errors.js";
 import { RegionAllocator } from "./allocator.js";
-import { Dataflow } from "./dataflow.js";
+import { Dataflow, isLinear } from "./dataflow.js";
 import { bindingsOf, externalInputs, type FusedGroup, membersOf } from "./group.js";
 import { BANK, type Piece, type Program, type Region, type Slot } from "./program.js";
 import { BINDING_ALIGNMENT, type Target } from "./target.js";
@@ -85,6 +85,7 @@ function schedule(
   target: Target,
   layout: Layout,
   inArena: ArenaOptions,
+  mustBeFinite: ReadonlySet<string>,
 ): Pick<LirTemplate, "homes" | "releases"> {
   const flow = new Dataflow(graph);
   const homes: Record<number, { slot: number; offset: number }> = {};
@@ -101,7 +102,7 @@ function schedule(
       const pieces = binding.map((id): Piece => {
         const piece = { leaf: (graph.nodes[id] as LeafNode).leaf, ...flow.leafMatrix(id), offset: bytes };
         bytes += storedBytes(piece);
-        return piece;
+        return mustBeFinite.has(piece.leaf.name) ? { ...piece, mustBeFinite: true } : piece;
       });
       const slot = layout.place(pieces, bytes, block);
       for (const [at, id] of binding.entries()) homes[id] = { slot, offset: pieces[at].offset };
@@ -114,10 +115,21 @@ function schedule(
   return { homes, releases };
 }
 
+/** The names of the params that are packed, or that are f16 and multiplied by. */
+function halfWeightsOf({ graph }: Fused): string[] {
+  const flow = new Dataflow(graph);
+  return graph.nodes.flatMap((node) => {
+    if (node.op === "leaf") return isPacked(node.format) ? node.leaf.name : [];
+    const weight = isLinear(node) ? flow.leafOf(node.inputs[1]) : undefined;
+    return weight?.format === "f16" ? weight.leaf.name : [];
+  });
+}
+
 /** A template for each graph, all over one set of slots. */
 export function planTemplates(graphs: readonly Fused[], target: Target, inArena: ArenaOptions = {}): LirTemplate[] {
   const layout = new Layout(target, inArena);
-  const schedules = graphs.map((fused) => schedule(fused, target, layout, inArena));
+  const mustBeFinite = new Set(target.backend === "cpu" ? graphs.flatMap(halfWeightsOf) : []);
+  const schedules = graphs.map((fused) => schedule(fused, target, layout, inArena, mustBeFinite));
   const { regions, slots } = layout;
   return graphs.map(({ graph, groups, rejectedFusions }, index) => ({
     stage: "lir",

@@ -1,4 +1,4 @@
-import type { Weight } from "../graph/blocks.js";
+import { type HirModule, type Weight, weightsOf } from "../graph/blocks.js";
 import { affineFormat, type Format, isPacked, MX_FP4, type PackedFormat } from "../graph/format.js";
 import type { PlanData } from "../plan/schema.js";
 
@@ -23,4 +23,9 @@ export function transformedFormat(transformation: Transformation | undefined, we
   const applies =
     packing && isTransformable(weight) && !isPacked(format) && shape[shape.length - 1] % packing.groupSize === 0;
   return applies ? packing : format;
+}
+
+/** Whether any weight of the model is packed on the device: by the plan, or as the checkpoint has it. */
+export function hasPackedWeights(transformation: Transformation, { blocks }: HirModule): boolean {
+  return blocks.flatMap(weightsOf).some((weight) => isPacked(transformedFormat(transformation, weight)));
 }

@@ -2,7 +2,15 @@ import { describe, expect, it } from "vitest";
 import { GraphBuilder } from "../../src/graph/builder.js";
 import { floatToHalf, halfToFloat } from "../../src/graph/half.js";
 import { byteEntryOf } from "../../src/graph/ops/sequence.js";
-import { BACKEND_ENGINES, compileGraph, ENGINES, REFERENCE_ENGINE, runGraph, withProgram } from "../support/devices.js";
+import {
+  BACKEND_ENGINES,
+  CPU_ENGINES,
+  compileGraph,
+  ENGINES,
+  REFERENCE_ENGINE,
+  runGraph,
+  withProgram,
+} from "../support/devices.js";
 import { shareOf } from "../support/effort.js";
 import { relativeError, seededRandom } from "../support/numbers.js";
 
@@ -17,11 +25,11 @@ const SHAPES = [
 ];
 const CHUNK = 32;
 
-function attentionGraph({ heads, kvHeads, size, format, length, window, capacity = length }) {
+function attentionGraph({ heads, kvHeads, size, format, length, window, capacity = length, ring = window + CHUNK }) {
   const graph = new GraphBuilder();
   const [slots, positions] = [graph.input("slots", ["rows"], "i32"), graph.input("positions", ["rows"], "i32")];
   const width = { f32: size, f16: size + (size % 2), i32: byteEntryOf(size).words }[format];
-  const shape = [2, window ? window + CHUNK : capacity, kvHeads, width];
+  const shape = [2, window ? ring : capacity, kvHeads, width];
   const stored = (heads) => (format === "i32" ? graph.apply("pack_bytes", [heads]) : heads);
   const cached = (name) =>
     graph.apply("cache_write", [
@@ -39,7 +47,7 @@ function attentionGraph({ heads, kvHeads, size, format, length, window, capacity
 }
 
 /** Two sequences, their rows interleaved, fed `chunk` rows at a time. */
-function attend(engine, shape, seed, chunk) {
+function attend(engine, shape, seed, chunk, { spoil, options } = {}) {
   const random = seededRandom(seed);
   const rows = 2 * shape.length;
   // Values that the cache holds exactly, since drivers round differently.
@@ -54,7 +62,9 @@ function attend(engine, shape, seed, chunk) {
     key: draw(shape.kvHeads * shape.size),
     value: draw(shape.kvHeads * shape.size),
   };
+  spoil?.(all);
   const program = compileGraph(engine, attentionGraph(shape), {
+    options,
     binding: { dims: { rows: CHUNK }, runtime: ["rows"] },
   });
   return withProgram(engine.profile, program, new Map(), async (executor) => {
@@ -97,8 +107,43 @@ describe.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))("attention o
   );
 });
 
+describe.each([
+  ...shareOf(
+    ENGINES.map((engine, seed) => ({ ...engine, seed })),
+    { name: "webgpu", seed: 0 },
+    3,
+  ),
+  { ...CPU_ENGINES[0], name: "cpu, expanded", seed: 0, options: { kernelDispatch: "force_common" } },
+])("a value that the cache cannot hold, on $name,", (engine) => {
+  it.each([
+    ["key", 1e5, { ...SHAPES[1], length: 6 }],
+    ["value", -1e5, { ...SHAPES[1], length: 6 }],
+    ["key", Number.NaN, { ...SHAPES[5], length: 70 }],
+    ["value", Number.NaN, { ...SHAPES[4], length: 6 }],
+    ["key", Number.NEGATIVE_INFINITY, { ...SHAPES[4], length: 6 }],
+  ])("makes a NaN of each head that sees a %s of %d, and of no other", async (name, value, shape) => {
+    const { heads, kvHeads, size } = shape;
+    // The first value of the last KV head, at position 2 of the second sequence.
+    const spoil = (all) => all[name].fill(value, (6 * kvHeads - 1) * size, (6 * kvHeads - 1) * size + 1);
+    const results = await attend(engine, shape, 1, CHUNK, { spoil, options: engine.options });
+    for (let query = 0; query < results.length / size; query++) {
+      const row = Math.floor(query / heads);
+      const sees = row % 2 === 1 && row >= 5 && query % heads >= heads - heads / kvHeads;
+      expect(results.slice(query * size, (query + 1) * size).some(Number.isNaN), `query ${query}`).toBe(sees);
+    }
+  });
+});
+
+it("the expansion's bits do not depend on the size of a window's ring", async () => {
+  const options = { kernelDispatch: "force_common" };
+  const [small, large] = [41, 54].map((ring) => ({ ...SHAPES[2], ring }));
+  const results = await attend(CPU_ENGINES[0], small, 1, CHUNK, { options });
+  expect(await attend(CPU_ENGINES[0], large, 1, CHUNK, { options })).toEqual(results);
+  expect(relativeError(results, await attend(REFERENCE_ENGINE, small, 1, CHUNK))).toBeLessThan(2e-5);
+});
+
 it.each(BACKEND_ENGINES)(
-  "cache_write on $name stores each row at its slot and position, within f16's range",
+  "cache_write on $name stores each row at its slot and position, and a NaN for a value beyond f16",
   async (engine) => {
     const graph = new GraphBuilder();
     const state = graph.leaf({ kind: "state", name: "state" }, [2, 3, 2], "f16");
@@ -110,11 +155,11 @@ it.each(BACKEND_ENGINES)(
     graph.output("y", graph.apply("cache_write", [state, ...inputs]));
     const { y } = await runGraph(engine, graph, {
       inputs: {
-        values: Float32Array.of(1.5, -2, 1e9, -1e9),
+        values: Float32Array.of(1.5, -65519, 65520, -1e9),
         slots: Int32Array.of(1, 0),
         positions: Int32Array.of(2, 4),
       },
     });
-    expect([...y.data]).toEqual([0, 0, 65504, -65504, 0, 0, 0, 0, 0, 0, 1.5, -2]);
+    expect([...y.data]).toEqual([0, 0, Number.NaN, Number.NaN, 0, 0, 0, 0, 0, 0, 1.5, -65504]);
   },
 );

@@ -12,7 +12,7 @@ import {
   runGraph,
   withProgram,
 } from "../support/devices.js";
-import { shareOf } from "../support/effort.js";
+import { shareOf, THOROUGH } from "../support/effort.js";
 import { relativeError, seededRandom } from "../support/numbers.js";
 import { FORMATS, randomDepth, randomWeight } from "../support/weights.js";
 
@@ -96,71 +96,71 @@ describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine,
         ),
       ).toBeLessThan(TOLERANCE);
     });
-
-    it("gives a row the same bits whatever rows are beside it", async () => {
-      const random = seededRandom(5);
-      const [rows, width, depth] = [19, 23, 288];
-      const graph = new GraphBuilder();
-      graph.output(
-        "y",
-        graph.apply("linear", [graph.input("x", ["rows", depth]), graph.param("w", [width, depth], FORMATS[3])]),
-      );
-      const program = compileGraph(engine, graph, { binding: { dims: { rows }, runtime: ["rows"] } });
-      const x = random.floats(rows * depth);
-      await withProgram(
-        engine.profile,
-        program,
-        new Map([["w", randomWeight(random, FORMATS[3], width, depth)]]),
-        async (executor) => {
-          const run = async (from, to) =>
-            (
-              await executor.run(program.variants[0], {
-                dims: { rows: to - from },
-                inputs: { x: x.slice(from * depth, to * depth) },
-              })
-            ).y.data;
-          const together = await run(0, rows);
-          for (const [from, to] of [
-            [5, 6],
-            [2, 13],
-            [18, 19],
-          ])
-            expect(await run(from, to)).toEqual(together.slice(from * width, to * width));
-        },
-      );
-    });
   },
 );
 
 describe.each(PATH_ENGINES.map((engine, seed) => ({ ...engine, seed })))("linear on $name", (engine) => {
   const marks = { subgroups: "subgroupShuffleXor", "shader-f16": "vec4<f16>", [PACKED_DOTS]: "dot4I8Packed" };
   const formats =
-    engine.feature === PACKED_DOTS
-      ? FORMATS.slice(3).filter((_, index) => index % 2 === engine.seed % 2)
-      : ["f16", FORMATS[8]];
+    engine.feature === PACKED_DOTS ? FORMATS.slice(3) : THOROUGH ? ["f16", ...FORMATS.slice(3)] : ["f16", FORMATS[8]];
 
-  it.each(shareOf(formats, engine, 2).map((format) => [formatName(format), format]))(
-    "multiplies by %s weights in two sections",
-    async (_, format) => {
-      const random = seededRandom(engine.seed);
-      const [rows, width, depth] = [engine.phase === "decode" ? 2 : 70, 77, 1728];
-      const [a, b] = [0, 1].map(() => randomWeight(random, format, width, depth));
-      const x = random.levels(rows, depth);
-      const graph = new GraphBuilder();
-      const input = graph.input("x", [rows, depth]);
-      for (const name of ["a", "b"])
-        graph.output(name, graph.apply("linear", [input, graph.param(name, [width, depth], format)]));
-      expect(generateWgsl(compileGraph(engine, graph).kernels[0], engine.profile.features).source).toContain(
-        marks[engine.feature],
-      );
-      const results = await runGraph(engine, graph, { inputs: { x }, params: { a, b } });
-      // A packed weight is rounded to f16's 11 bits there.
-      const tolerance = engine.feature === "shader-f16" && format !== "f16" ? 2 ** -10 : TOLERANCE;
-      for (const [name, { values }] of Object.entries({ a, b }))
-        expect(relativeError(results[name].data, product(x, values, depth))).toBeLessThan(tolerance);
-    },
-  );
+  it.each(
+    shareOf(formats, engine, engine.feature === PACKED_DOTS ? 4 : 2).map((format) => [formatName(format), format]),
+  )("multiplies by %s weights in two sections", async (_, format) => {
+    const random = seededRandom(engine.seed);
+    const [rows, width, depth] = [engine.phase === "decode" ? 2 : 70, 77, 1728];
+    const [a, b] = [0, 1].map(() => randomWeight(random, format, width, depth));
+    const x = random.levels(rows, depth);
+    const graph = new GraphBuilder();
+    const input = graph.input("x", [rows, depth]);
+    for (const name of ["a", "b"])
+      graph.output(name, graph.apply("linear", [input, graph.param(name, [width, depth], format)]));
+    expect(generateWgsl(compileGraph(engine, graph).kernels[0], engine.profile.features).source).toContain(
+      marks[engine.feature],
+    );
+    const results = await runGraph(engine, graph, { inputs: { x }, params: { a, b } });
+    // A packed weight is rounded to f16's 11 bits there.
+    const tolerance = engine.feature === "shader-f16" && format !== "f16" ? 2 ** -10 : TOLERANCE;
+    for (const [name, { values }] of Object.entries({ a, b }))
+      expect(relativeError(results[name].data, product(x, values, depth))).toBeLessThan(tolerance);
+  });
 });
+
+it.each([REFERENCE_ENGINE, ...ENGINES, ...PATH_ENGINES])(
+  "linear on $name gives a row the same bits whatever rows are beside it",
+  async (engine) => {
+    const random = seededRandom(5);
+    const [rows, width, depth] = [engine.feature ? 70 : 19, 23, 288];
+    const graph = new GraphBuilder();
+    graph.output(
+      "y",
+      graph.apply("linear", [graph.input("x", ["rows", depth]), graph.param("w", [width, depth], FORMATS[3])]),
+    );
+    const program = compileGraph(engine, graph, { binding: { dims: { rows }, runtime: ["rows"] } });
+    const x = random.floats(rows * depth);
+    await withProgram(
+      engine.profile,
+      program,
+      new Map([["w", randomWeight(random, FORMATS[3], width, depth)]]),
+      async (executor) => {
+        const run = async (from, to) =>
+          (
+            await executor.run(program.variants[0], {
+              dims: { rows: to - from },
+              inputs: { x: x.slice(from * depth, to * depth) },
+            })
+          ).y.data;
+        const together = await run(0, rows);
+        for (const [from, to] of [
+          [5, 6],
+          [2, 13],
+          [rows - 1, rows],
+        ])
+          expect(await run(from, to)).toEqual(together.slice(from * width, to * width));
+      },
+    );
+  },
+);
 
 describe.each(BACKEND_ENGINES)("weights on $name", (engine) => {
   it.each(named)("decodes single rows of $name, also when the table is split", async ({ format, index }) => {

@@ -30,7 +30,7 @@ async function withSequences({ profile }, name, { window, ring = window, target 
   const program = linkPrograms([variant("prefill", CHUNK), variant("decode", 1)]);
   return withProgram(profile, program, params, (executor) =>
     use(
-      [0, 1, 0].map((slot) => new Sequence(executor, slot, retention)),
+      [0, 1, 0].map((slot) => new Sequence(executor, retention, { slot, kvFormat: "f32" })),
       executor,
     ),
   );

@@ -107,6 +107,13 @@ describe.each([
     runs(2, 30),
     true,
   ],
+  [
+    "quantized experts on cpu, expanded",
+    routed,
+    { device: CPU, ...AFFINE, compile: { kernel_dispatch: "force_common" } },
+    runs(2, 10),
+    true,
+  ],
   ["experts from GGUF", familyPath("mixtral.gguf"), {}, runs(2, 20), true],
   ["quantized experts on webgpu", routed, { device: WEBGPU, ...AFFINE }, runs(1, 20), true],
 ])("%s", (name, model, base, numRuns, hasExperts) => {

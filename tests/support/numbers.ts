@@ -20,12 +20,24 @@ export function seededRandom(seed) {
     next,
     integer,
     pick: (items) => items[integer(0, items.length - 1)],
-    /** Rows that rounding to 8 bits keeps exactly: 255 levels, the greatest in every run of 16. */
-    levels: (rows, depth) =>
-      Float32Array.from(
-        { length: rows * depth },
-        (_, index) => ((index % depth) % 16 === 0 ? 127 : integer(-127, 127)) / 128,
-      ),
+    /**
+     * Rows that rounding to 8 bits keeps exactly, whether a scale serves 16 values or 32. Each block has a scale of its own.
+     * One of its halves has all 255 levels; the other has a lower peak, and so only that, its negative and 0.
+     */
+    levels(rows, depth) {
+      const values = new Float32Array(rows * depth);
+      for (let row = 0; row < rows; row++) {
+        for (let start = 0; start < depth; start += 32) {
+          const [scale, lower] = [2 ** -integer(7, 13), integer(20, 100)];
+          const full = depth - start > 16 ? integer(0, 1) : 0;
+          for (let at = 0; at < Math.min(32, depth - start); at++) {
+            const level = at >> 4 !== full ? lower * integer(-1, 1) : at % 16 === 0 ? 127 : integer(-127, 127);
+            values[row * depth + start + at] = level * scale;
+          }
+        }
+      }
+      return values;
+    },
     floats: (count, scale = 1) => Float32Array.from({ length: count }, () => (2 * next() - 1) * scale),
   };
 }

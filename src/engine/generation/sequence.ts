@@ -1,7 +1,9 @@
+import { MAX_HALF } from "../../graph/half.js";
 import { CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
 import { invariant, PlanrunError } from "../../host/errors.js";
 import type { Phase } from "../../host/profile.js";
 import { HIDDEN } from "../../planner/lower/blocks.js";
+import type { LoweringOptions } from "../../planner/lower/step.js";
 import { type Variant, variantFor } from "../../planner/program.js";
 import type { Retention } from "../../planner/retention.js";
 import type { KernelListener, Results, RunRequest } from "../pass.js";
@@ -27,6 +29,13 @@ export interface StepOptions {
   readonly hidden?: readonly Float32Array[];
 }
 
+interface SequenceOptions {
+  readonly slot: number;
+  readonly kvFormat: LoweringOptions["kvFormat"];
+  /** It is a sequence of the model's predictor. */
+  readonly predicts?: boolean;
+}
+
 const OWN_OUTPUTS = ["next_tokens", "logits", "log_probabilities"];
 
 function joinRows(rows: readonly Float32Array[]): Float32Array {
@@ -42,6 +51,7 @@ export class Sequence {
   readonly #runner: Runner;
   readonly #predicts: boolean;
   readonly #slot: number;
+  readonly #kvFormat: SequenceOptions["kvFormat"];
   readonly #retention: Retention;
   #tokens: number[] = [];
   /** The most tokens that have been run since the first. Those beyond the ones held have still overwritten state. */
@@ -57,8 +67,8 @@ export class Sequence {
   readonly #inFlight: Promise<Results>[] = [];
   #lastChosen = 0;
 
-  /** With `predicts`, it is a sequence of the model's predictor. */
-  constructor(runner: Runner, slot: number, retention: Retention, predicts = false) {
+  constructor(runner: Runner, retention: Retention, { slot, kvFormat, predicts = false }: SequenceOptions) {
+    this.#kvFormat = kvFormat;
     this.#retention = retention;
     this.#runner = runner;
     this.#slot = slot;
@@ -222,6 +232,8 @@ export class Sequence {
         targets: Int32Array.from(targets),
       },
     });
+    const invalid = log_probabilities.data.findIndex((value) => !Number.isFinite(value));
+    if (invalid >= 0) throw this.#notFinite(this.length + invalid);
     this.#append("prefill", tokens);
     return log_probabilities.data as Float32Array;
   }
@@ -290,16 +302,24 @@ export class Sequence {
   #choiceOf({ next_tokens, logits }: Results, row: number, position: number): Choice {
     const words = next_tokens.data.slice(row * CHOICE_FIELDS.length, (row + 1) * CHOICE_FIELDS.length);
     const [token, checksum] = words;
-    if (token < 0)
-      throw new PlanrunError("logits_invalid", `the logits at position ${position} are NaN or infinite`, {
-        hint: "the checkpoint may be damaged",
-      });
+    if (token < 0) throw this.#notFinite(position);
     return {
       token,
       checksum: checksum >>> 0,
       best: new Float32Array(words.buffer)[CHOICE_FIELDS.indexOf("best")],
       logits: logits?.data.subarray(row * logits.shape[1], (row + 1) * logits.shape[1]) as Float32Array | undefined,
     };
+  }
+
+  #notFinite(position: number): PlanrunError {
+    const message = `the logits at position ${position} are NaN or infinite`;
+    if (this.#kvFormat !== "f16")
+      return new PlanrunError("logits_invalid", message, { hint: "the checkpoint may be damaged" });
+    return new PlanrunError(
+      "logits_invalid",
+      `${message}: a key or value is beyond ${MAX_HALF}, which limits.kv_dtype f16 cannot hold, or the checkpoint is damaged`,
+      { hint: "with limits.kv_dtype: f32, only a damaged checkpoint gives this error" },
+    );
   }
 
   /** A sequence that outgrows LongRoPE's short frequencies is run again with the long ones, as transformers does. */

@@ -1,4 +1,12 @@
-import { type Geometries, PHASES, type Phase, type PhaseGeometry } from "../../host/profile.js";
+import { invariant } from "../../host/errors.js";
+import {
+  type Geometries,
+  type LinearGeometry,
+  PHASES,
+  type Phase,
+  type PhaseGeometry,
+  withPaths,
+} from "../../host/profile.js";
 import type { Kernel } from "../../kernels/kernel.js";
 import type { Sequence } from "../generation/sequence.js";
 import { GREEDY } from "../generation/settings.js";
@@ -18,6 +26,10 @@ export interface TuningJob extends Workload {
   readonly rebuild: Rebuild;
   readonly candidates: Candidates;
   readonly flights: readonly number[];
+  /** The most logit error between two geometries, with the paths that round switched off. */
+  readonly tolerance: number;
+  /** The known-answer test, whose operands are exact on every path. */
+  multipliesRightly(phase: Phase, linear: LinearGeometry): Promise<boolean>;
   onRound?(done: number, total: number): void;
   onNotice?(message: string): void;
 }
@@ -40,8 +52,15 @@ const KINDS: Readonly<Record<Part, readonly Kernel["kind"][]>> = {
 };
 /** A smaller gain is not told from noise. */
 const LEAST_SPEEDUP = 1.03;
-/** Above what rounding activations to 8 bits does, and far below what a wrong kernel gives. */
-const LOGIT_TOLERANCE = 0.1;
+
+/** Rounding operands to 8 or 16 bits moves a model's logits by percents, which would hide a fault of that size. */
+function withoutRounding(geometries: Geometries): Geometries {
+  const exact = (phase: Phase): PhaseGeometry => ({
+    ...geometries[phase],
+    linear: withPaths(geometries[phase].linear, (path) => path === "subgroups"),
+  });
+  return { ...geometries, prefill: exact("prefill"), decode: exact("decode") };
+}
 
 /** The logits of prefill and of decode, with enough keys for every split to have some. */
 async function logitsOf(sequence: Sequence, { prompt }: Workload): Promise<Float32Array[]> {
@@ -78,7 +97,7 @@ async function decodeMilliseconds(sequence: Sequence, { prompt, decodeSteps, sig
 
 /**
  * Each part of a geometry shapes its own kinds of kernel, so a round tries the next candidate for every part at once, and reads
- * each one's time from the kernel profile. A round whose logits differ from the baseline's counts for nothing.
+ * each one's time from the kernel profile. A round whose results are wrong counts for nothing.
  */
 export async function tune(job: TuningJob): Promise<{ geometries: Geometries; changes: Change[] }> {
   const { geometries, candidates, rebuild } = job;
@@ -98,19 +117,27 @@ export async function tune(job: TuningJob): Promise<{ geometries: Geometries; ch
     return result;
   };
 
-  const expected = await logitsOf(job.baseline, job);
+  const exactLogits = (own: Geometries) => rebuild(withoutRounding(own), (sequence) => logitsOf(sequence, job));
+  const expected = await exactLogits(geometries);
+  invariant(expected, "the geometries in use do not fit the plan's limits");
+  const isRight = async (own: Geometries, logits: readonly Float32Array[]): Promise<boolean> => {
+    for (const phase of PHASES) if (!(await job.multipliesRightly(phase, own[phase].linear))) return false;
+    return logits.every((row, index) => relativeError(row, expected[index]) <= job.tolerance);
+  };
   for (let round = 0; round < rounds; round++) {
     job.onRound?.(round, rounds + flights.length);
-    const pairs = await rebuild(
-      withParts(({ values }) => values[round]),
-      async (sequence) => {
-        const logits = await logitsOf(sequence, job);
-        if (logits.every((own, index) => relativeError(own, expected[index]) <= LOGIT_TOLERANCE))
-          return inTurn(job, sequence, (timed) => profileKernels(timed, { ...job, runs: 1 }));
-        job.onNotice?.(`the geometries of round ${round + 1} gave other logits, and were passed over`);
-        return undefined;
-      },
-    );
+    const tried = withParts(({ values }) => values[round]);
+    const logits = await exactLogits(tried);
+    if (!logits) continue;
+    if (!(await isRight(tried, logits))) {
+      job.onNotice?.(`the geometries of round ${round + 1} gave other results, and were passed over`);
+      continue;
+    }
+    const pairs = await rebuild(tried, async (sequence) => {
+      // Once untimed, since the first run of a kernel is slow.
+      await logitsOf(sequence, job);
+      return inTurn(job, sequence, (timed) => profileKernels(timed, { ...job, runs: 1 }));
+    });
     for (const { phase, part, values } of pairs ? parts.filter(({ values }) => round < values.length) : []) {
       const spent = (kernels: readonly KernelFigures[]): number =>
         kernels.reduce(

@@ -25,6 +25,7 @@ import { lazyAngles } from "../../graph/table.js";
 import { invariant, PlanrunError } from "../../host/errors.js";
 import { rowsPerUpload } from "../../planner/host-memory.js";
 import type { Piece } from "../../planner/program.js";
+import { FiniteCheck } from "./finite.js";
 
 /** Where a slot's bytes go. It is done with `bytes` when `write` is. */
 export interface Sink {
@@ -53,6 +54,7 @@ interface Chunk extends Matrix {
 
 /** Turns a param's rows into a device's layout, through arrays that it reuses. It does one piece at a time. */
 export class Converter {
+  readonly finite = new FiniteCheck();
   readonly #arrays = { even: new Uint8Array(), odd: new Uint8Array(), quantized: new Uint8Array() };
 
   /** `onChunk` is told of each chunk's bytes once they are written. */
@@ -63,7 +65,9 @@ export class Converter {
     sink: Sink,
     onChunk?: (bytes: number) => Promise<void>,
   ): Promise<void> {
-    for await (const chunk of this.#chunks(piece, source, firstRowOf(piece, expert))) {
+    const firstRow = firstRowOf(piece, expert);
+    for await (const chunk of this.#chunks(piece, source, firstRow)) {
+      this.finite.demand(piece, firstRow + chunk.start, chunk, chunk.bytes);
       await writeChunk(piece, chunk, sink);
       await onChunk?.(storedBytes(chunk));
     }

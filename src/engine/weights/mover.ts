@@ -60,12 +60,14 @@ export class Mover {
   async read(slot: Slot, expert: number, sink: Sink): Promise<void> {
     if (await this.#prepared?.fill(slot, expert, sink)) return;
     await allDone(
-      slot.pieces.map((piece) => {
+      slot.pieces.map(async (piece) => {
         const param = this.#params.get(piece.leaf.name) as LazyParam;
         if (!sink.view || !isPlain(piece, this.#params))
           return this.#conversions.add(() => this.#converter.write(piece, param, expert, sink));
         const bytes = roundUp(piece.rows * piece.columns * elementBytes(piece.format as DenseFormat), 4);
-        return param.read(firstRowOf(piece, expert), piece.rows, sink.view(piece.offset, bytes));
+        const [firstRow, target] = [firstRowOf(piece, expert), sink.view(piece.offset, bytes)];
+        await param.read(firstRow, piece.rows, target);
+        this.#converter.finite.demand(piece, firstRow, piece, target);
       }),
     );
   }

@@ -45,21 +45,27 @@ const attention: Op<AttentionAttrs> = {
   },
   common(graph, [queries, keys, values, slots, positions], { scale, window }) {
     const [rows, heads, size] = queries.shape as [Dim, number, number];
-    const [, capacity, kvHeads] = keys.shape as number[];
+    const [sequences, capacity, kvHeads] = keys.shape as number[];
     const grouped = (x: Tensor): Tensor =>
       graph.reshape(graph.stored(x), [rows, kvHeads, heads / kvHeads, 1, ...x.shape.slice(-1)]);
+    // Keys are taken in order from the first that a row sees, wherever the ring holds them, so that the sums do not
+    // depend on its capacity. Those past the row's own read its own again: what the cache has there may be a NaN.
+    const span = Math.min(window ?? capacity, capacity);
+    const last = graph.reshape(positions, [rows, 1]);
+    const first = graph.apply("maximum", graph.operands(graph.sub(last, span - 1), 0));
+    const wanted = graph.add(first, graph.apply("arange", [], { length: span }));
+    const seen = graph.apply("minimum", [wanted, last]);
+    const inRing = graph.sub(seen, graph.mul(graph.div(seen, capacity), capacity));
+    const entries = graph.stored(graph.add(graph.mul(graph.reshape(slots, [rows, 1]), capacity), inRing));
     const cached = (cache: Tensor, order: number[]): Tensor => {
       const floats =
         cache.dtype === "i32" ? graph.apply("unpack_bytes", [cache], { size }) : graph.slice(cache, 3, 0, size);
-      return graph.unsqueeze(graph.transpose(graph.apply("gather", [floats, slots]), order), 2);
+      const table = graph.reshape(floats, [sequences * capacity, kvHeads, size]);
+      return graph.unsqueeze(graph.transpose(graph.apply("gather", [table, entries]), order), 2);
     };
-    const position = graph.reshape(positions, [rows, 1, 1, 1]);
-    // The cache is a ring, so an entry's age is its distance modulo the capacity.
-    const distance = graph.sub(graph.add(position, capacity), graph.apply("arange", [], { length: capacity }));
-    const ages = graph.sub(distance, graph.mul(graph.div(distance, capacity), capacity));
-    const reach = graph.apply("minimum", graph.operands(graph.add(position, 1), window ?? capacity));
+    const ages = graph.reshape(graph.sub(last, wanted), [rows, 1, 1, span]);
     const scores = graph.mul(dotRows(graph, grouped(queries), cached(keys, [0, 2, 1, 3])), scale);
-    const mixed = dotRows(graph, grouped(weigh(graph, scores, ages, reach)), cached(values, [0, 2, 3, 1]));
+    const mixed = dotRows(graph, grouped(weigh(graph, scores, ages, undefined)), cached(values, [0, 2, 3, 1]));
     return graph.reshape(mixed, queries.shape);
   },
 };

@@ -1,8 +1,8 @@
 import type { GraphBuilder, Tensor } from "../builder.js";
 import { canonicalDim, type Dim, elementCount, formatShape, type Shape, sameShape } from "../dim.js";
 import type { DType } from "../format.js";
-import { erf, floor, sigmoid, sine } from "../functions.js";
-import type { Primitive, Scalar, ScalarBuilder } from "../scalar.js";
+import { erf, floor, magnitudeBits, nanUnlessFinite, power, sigmoid, sine } from "../functions.js";
+import { INFINITY_BITS, type Primitive, type Scalar, type ScalarBuilder } from "../scalar.js";
 import {
   type Access,
   type BodyContext,
@@ -197,6 +197,17 @@ export const elementwiseOps = {
   log: floatPrimitive("log", (graph, x): Tensor => graph.div(1, x)),
   sqrt: floatPrimitive("sqrt", (graph, _, y): Tensor => graph.div(0.5, y)),
   rsqrt: floatPrimitive("rsqrt", (graph, x, y): Tensor => graph.div(graph.mul(y, -0.5), x)),
+  pow: elementwise(
+    (dtypes) => float([numeric(dtypes)]),
+    (scalars, [x, y]) => power(scalars, x, y),
+    ({ graph, inputs: [x, y], result, upstream }, input): Tensor => {
+      const slope =
+        input === 0
+          ? graph.where(graph.equal(y, 0), 0, graph.mul(y, graph.apply("pow", [x, graph.sub(y, 1)])))
+          : graph.where(graph.equal(x, 0), 0, graph.mul(result, graph.apply("log", [x])));
+      return graph.mul(upstream, slope);
+    },
+  ),
   tanh: floatPrimitive("tanh", (graph, _, y): Tensor => graph.sub(1, graph.mul(y, y))),
   erf: floatFunction(erf, (graph, x): Tensor => bell(graph, x, 1, 2 / Math.sqrt(Math.PI))),
   floor: elementwise(float, (scalars, [x]) => floor(scalars, x)),
@@ -241,6 +252,19 @@ export const elementwiseOps = {
       return scalars.add(scalars.apply("max", x, 0), scalars.apply("log", scalars.add(1, tail)));
     },
     (graph, x): Tensor => graph.apply("sigmoid", [x]),
+  ),
+  /**
+   * Turns an infinity into a NaN. It goes before a function that gives a plausible value for infinity, as tanh does, so
+   * that an overflow reaches the result and is reported there.
+   */
+  nan_unless_finite: elementwise(
+    float,
+    (scalars, [x]) => nanUnlessFinite(scalars, x),
+    ({ upstream }) => upstream,
+  ),
+  is_nan: elementwise(
+    (dtypes) => float(dtypes) && "bool",
+    (scalars, [x]) => scalars.compare("less", INFINITY_BITS, magnitudeBits(scalars, x)),
   ),
   less: comparison("less"),
   equal: comparison("equal"),

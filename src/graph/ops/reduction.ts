@@ -68,7 +68,8 @@ function inferNorm([x, ...params]: readonly TensorType[]): TensorType {
 }
 
 function normalize(graph: GraphBuilder, x: Tensor, weight: Tensor, epsilon: number): Tensor {
-  const meanSquare = graph.reduce("mean", graph.mul(x, x));
+  // A sum of squares that overflowed would scale the row to zeros.
+  const meanSquare = graph.apply("nan_unless_finite", [graph.reduce("mean", graph.mul(x, x))]);
   return graph.mul(graph.mul(x, graph.apply("rsqrt", [graph.add(meanSquare, epsilon)])), weight);
 }
 

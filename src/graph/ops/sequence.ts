@@ -1,4 +1,5 @@
 import { elementCount, sameShape } from "../dim.js";
+import { magnitudeBits, nanUnlessFinite } from "../functions.js";
 import type { Scalar } from "../scalar.js";
 import { demand, demandDtypes, demandPlaces, type NoAttrs, type Op } from "./op.js";
 
@@ -83,9 +84,11 @@ const pack_bytes: Op<NoAttrs> = {
     );
     const valueAt = (column: Scalar): Scalar =>
       read(0, indexing.flatten([head, indexing.clamp(column, size)], [0, size]));
-    const peak = Array.from({ length: Math.min(size, BYTE_GROUP) }, (_, index) =>
-      scalars.apply("abs", valueAt(indexing.sum([[group, BYTE_GROUP]], index))),
+    // A group with an infinity or a NaN gets a NaN for its peak, so all its values read back as that.
+    const greatest = Array.from({ length: Math.min(size, BYTE_GROUP) }, (_, index) =>
+      magnitudeBits(scalars, valueAt(indexing.sum([[group, BYTE_GROUP]], index))),
     ).reduce((a, b) => scalars.apply("max", a, b));
+    const peak = nanUnlessFinite(scalars, scalars.fromBits(greatest));
     const inverse = scalars.div(127, scalars.apply("max", peak, 1e-30));
     const codes = [3, 2, 1, 0].map((byte) => {
       const column = indexing.sum([[word, 4]], byte);
@@ -93,7 +96,7 @@ const pack_bytes: Op<NoAttrs> = {
       return scalars.apply("mod", scalars.cast(scalars.add(level, 256.5), "i32"), 256);
     });
     const packed = codes.reduce((high, low) => scalars.add(scalars.mul(high, 256), low));
-    return scalars.select(isCodes, packed, scalars.emit({ op: "bits" }, "i32", [peak]));
+    return scalars.select(isCodes, packed, scalars.bits(peak));
   },
 };
 
@@ -127,7 +130,7 @@ const unpack_bytes: Op<{ size: number }> = {
     );
     const below = scalars.apply("mod", scalars.add(scalars.apply("mod", top, 2 ** 24), 2 ** 24), 2 ** 24);
     const level = scalars.cast(scalars.div(scalars.sub(top, below), 2 ** 24), "f32");
-    return scalars.mul(level, scalars.div(scalars.emit({ op: "from_bits" }, "f32", [wordAt(BYTE_GROUP, peaks)]), 127));
+    return scalars.mul(level, scalars.div(scalars.fromBits(wordAt(BYTE_GROUP, peaks)), 127));
   },
 };
 
@@ -140,7 +143,7 @@ export const SETTING_FIELDS = ["temperature", "topP", "minP", "repetitionPenalty
 export const CHOICE_FIELDS = ["token", "checksum", "best"] as const;
 
 /**
- * Chooses a token for each row of logits [rows, vocabulary], or -1 if a logit is NaN or infinite. Further inputs: the
+ * Chooses a token for each row of logits [rows, vocabulary], or -1 if a score is NaN or infinite. Further inputs: the
  * tokens so far [slots, capacity, 1], draws and settings.
  *
  * In order: the repetition penalty, temperature, top-k, top-p, min-p. Tokens that tie at a cut are all kept. The winner

@@ -238,7 +238,15 @@ class AttentionWriter {
         ]),
         set("target", add(get("target"), 16)),
       ]),
+      this.#keepNan(keys),
     ]);
+  }
+
+  /** A NaN in the cache becomes the total weight, and so the result, of every head that read it. */
+  #keepNan({ hasMetNan }: CacheReader): Lines {
+    const nan = this.#module.float(Number.NaN);
+    const stores = this.#heads.map((head) => this.#access("v128.store", get("own"), head, this.#layout.total, nan));
+    return hasMetNan && when(hasMetNan, stores);
   }
 
   #tileEnd(): string {
@@ -326,6 +334,7 @@ class AttentionWriter {
         sums.map(({ head, vector, name }) => this.#access("v128.store", get("target"), head, 4 * vector, get(name))),
         set("target", add(get("target"), 32 * chunks.length)),
       ]),
+      this.#keepNan(values),
     ]);
   }
 

@@ -1,4 +1,5 @@
 import { elementBytes } from "../../graph/format.js";
+import { HALF_NAN } from "../../graph/half.js";
 import { BYTE_GROUP, byteEntryOf } from "../../graph/ops/sequence.js";
 import { type Lines, range } from "../code.js";
 import { firstLanes } from "./decode.js";
@@ -15,6 +16,8 @@ export interface CacheReader {
   readonly factor: number;
   /** Sets `<name>0` and `<name>1` from the entry at an address, `at` bytes into it. Those beyond `count` are finite. */
   read(name: string, entry: string, at: string, count: number): Lines;
+  /** For a reader that takes a NaN for a number: whether it has read one since the function began. */
+  readonly hasMetNan?: string;
   /** Two vectors of values in order, as `read` would give them; and back. */
   scatter(a: string, b: string): string[];
   gather(a: string, b: string): string[];
@@ -39,13 +42,22 @@ export function cacheReader(module: WasmModule, operand: number, size: number): 
     gather: (a: string, b: string) => [shuffle(a, b, [0, 4, 1, 5]), shuffle(a, b, [2, 6, 3, 7])],
   };
   if (format === "f16") {
+    // What lies past a head is another's, whose NaN must not count.
+    const byteOffsets = module.bits(...range(4).map((word) => 4 * word));
+    const own = (halves: string, at: string): string =>
+      size % 8 === 0
+        ? halves
+        : op("v128.and", halves, op("i32x4.lt_s", byteOffsets, op("i32x4.splat", op("i32.sub", entryBytes, at))));
     const read: CacheReader["read"] = (name, entry, at) => [
       set(name, module.access("v128.load", operand, add(entry, at))),
+      // The cache's only NaN is `HALF_NAN`, which one instruction finds.
+      set("vgreatest", op("i16x8.max_u", get("vgreatest"), own(get(name), at))),
       [op("i32x4.dot_i16x8_s", get(name), module.bits(2 ** 13)), op("i32x4.shr_s", get(name), 3)].map((words, half) =>
         set(`${name}${half}`, op("v128.and", words, module.bits(HALF_BITS))),
       ),
     ];
-    return { entryBytes, chunkBytes: 16, factor: HALF_FACTOR, read, ...orders };
+    const hasMetNan = op("v128.any_true", op("i16x8.eq", get("vgreatest"), module.bits(HALF_NAN * 0x10001)));
+    return { entryBytes, chunkBytes: 16, factor: HALF_FACTOR, read, hasMetNan, ...orders };
   }
   const read: CacheReader["read"] = (name, entry, at) => [
     set(name, module.access("v128.load8x8_s", operand, add(entry, at))),

@@ -9,7 +9,7 @@ import {
 } from "../../graph/format.js";
 import { type Lines, range } from "../code.js";
 import { add, call, get, lane, mul, op, set, type Term, type WasmModule } from "./module.js";
-import { highHalves, shiftedHalves, shuffle } from "./vector.js";
+import { highHalves, restoreNonFinite, shiftedHalves, shuffle } from "./vector.js";
 
 /** The weight decoder for single elements and dense runs. `packed-dot.ts` has the one for whole blocks of codes. */
 
@@ -152,7 +152,7 @@ export function loadElement(module: WasmModule, operand: number, index: string):
   if (elementBytes(format) === 4) return word;
   return format === "bf16"
     ? op("i32.shl", word, 16)
-    : lane(highHalves(module, op("i32x4.splat", op("i32.shl", word, 16))), 0);
+    : lane(restoreNonFinite(module, highHalves(module, op("i32x4.splat", op("i32.shl", word, 16)))), 0);
 }
 
 /** The four elements from a flat index. Those past the operand's end are garbage. */
@@ -162,10 +162,11 @@ export function loadRun(module: WasmModule, operand: number, index: string): str
     return vectorOf(
       range(4).map((offset) => loadElement(module, operand, remainder(add(index, offset), rows * columns))),
     );
-  return readFour(module, operand, module.address(operand, mul(index, elementBytes(format))));
+  const values = readFour(module, operand, module.address(operand, mul(index, elementBytes(format))));
+  return format === "f16" ? restoreNonFinite(module, values) : values;
 }
 
-/** The four values at an address in a dense operand. */
+/** The four values at an address in a dense operand. Those of f16 must be finite: see `Piece.mustBeFinite`. */
 export function readFour(module: WasmModule, operand: number, address: string): string {
   const format = module.operands[operand].format as DenseFormat;
   const vector = module.access("v128.load", operand, address);

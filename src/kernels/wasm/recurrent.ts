@@ -94,6 +94,8 @@ export function writeDelta(module: WasmModule, kernel: DeltaKernel): void {
   ];
   const inverseLength = (name: string, x: typeof q): Lines => [
     dot(name, x, x),
+    // Adding s - s changes only a sum of squares that has overflowed, to a NaN. Its inverse would be 0.
+    set(name, op("f32x4.add", get(name), op("f32x4.sub", get(name), get(name)))),
     set(
       name,
       op("f32x4.div", module.float(1), op("f32x4.sqrt", op("f32x4.add", get(name), module.float(DELTA_EPSILON)))),

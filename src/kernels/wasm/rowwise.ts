@@ -38,7 +38,7 @@ export function writeReduce(module: WasmModule, { columns, perRow, body }: Reduc
   const run = (wide: boolean) => () => new BodyWriter(module, body.code, wide).run(body);
   const reductions = body.code.map((instruction, id): Lines => {
     if (instruction.op !== "reduce") return undefined;
-    const [name, merge] = [`vreduced${id}`, instruction.kind === "sum" ? "f32x4.add" : "f32x4.pmax"];
+    const [name, merge] = [`vreduced${id}`, instruction.kind === "sum" ? "f32x4.add" : "f32x4.max"];
     const take = (wide: boolean) => (): Lines => {
       const writer = new BodyWriter(module, body.code, wide);
       return [writer.evaluate(instruction.args), set(name, op(merge, get(name), writer.vector(instruction.args[0])))];

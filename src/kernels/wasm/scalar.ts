@@ -179,7 +179,9 @@ export class BodyWriter {
         );
       case "min":
       case "max":
-        return op(isFloat ? `f32x4.p${name}` : `i32x4.${name}_s`, a, b);
+        if (!isFloat) return op(`i32x4.${name}_s`, a, b);
+        // pmin and pmax are one instruction on x86, and keep a NaN only in their first operand.
+        return op(`f32x4.${this.#code[args[1]].op === "constant" ? "p" : ""}${name}`, a, b);
       case "neg":
       case "abs":
       case "sqrt":

@@ -1,4 +1,5 @@
-import { MAX_HALF } from "../../graph/half.js";
+import { HALF_NAN, HALF_OVERFLOW, MAX_HALF } from "../../graph/half.js";
+import { INFINITY_BITS } from "../../graph/scalar.js";
 import { type Lines, range } from "../code.js";
 import { call, get, op, set, type WasmModule } from "./module.js";
 
@@ -51,6 +52,19 @@ export function highHalves(module: WasmModule, words: string): string {
   return shiftedHalves(module, op("i32x4.shr_s", words, 3));
 }
 
+/** Puts right the infinities and NaNs among values from `shiftedHalves`, by giving them the greatest exponent. */
+export function restoreNonFinite(module: WasmModule, values: string): string {
+  const x = get("vx");
+  const name = module.func("restore_non_finite", ["vx"], "v128", () =>
+    op(
+      "v128.or",
+      x,
+      op("v128.and", op("f32x4.gt", op("f32x4.abs", x), module.float(MAX_HALF)), module.bits(INFINITY_BITS)),
+    ),
+  );
+  return call(name, values);
+}
+
 /** Rounds to f16 as `floatToHalf` does, into the low half of each word. */
 export function toHalves(module: WasmModule, value: string): string {
   const [x, magnitude] = [get("vx"), get("vmagnitude")];
@@ -62,13 +76,14 @@ export function toHalves(module: WasmModule, value: string): string {
       13,
     );
     const subnormal = op("i32x4.sub", op("f32x4.add", magnitude, module.float(0.5)), module.float(0.5));
+    const rounded = op(
+      "v128.or",
+      op("v128.and", op("i32x4.shr_u", x, 16), module.bits(0x8000)),
+      op("v128.bitselect", subnormal, normal, op("f32x4.lt", magnitude, module.float(2 ** -14))),
+    );
     return [
-      set("vmagnitude", op("f32x4.pmin", module.float(MAX_HALF), op("f32x4.abs", x))),
-      op(
-        "v128.or",
-        op("v128.and", op("i32x4.shr_u", x, 16), module.bits(0x8000)),
-        op("v128.bitselect", subnormal, normal, op("f32x4.lt", magnitude, module.float(2 ** -14))),
-      ),
+      set("vmagnitude", op("f32x4.abs", x)),
+      op("v128.bitselect", rounded, module.bits(HALF_NAN), op("f32x4.lt", magnitude, module.float(HALF_OVERFLOW))),
     ];
   });
   return call(name, value);

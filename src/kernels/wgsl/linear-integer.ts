@@ -33,7 +33,10 @@ function storeBlock(tile: string, stride: number, place: string, words: readonly
   ];
 }
 
-/** An input's factors are its halves' scales, and then the sums of their rounded values. */
+/**
+ * An input's factors are its halves' scales, and then the sums of their rounded values. Peaks are found among bits,
+ * where a NaN is the greatest, so that it reaches the result through the scale.
+ */
 function stageInput(shader: Shader, kernel: LinearKernel, stride: number): Lines {
   const chunk = readInput(shader, kernel, BLOCK_CODES, "input", "source", "chunk");
   const quads = valuesOf(chunk);
@@ -41,8 +44,8 @@ function stageInput(shader: Shader, kernel: LinearKernel, stride: number): Lines
   const halves = HALVES.map((half) => {
     const own = range(4).map((quad) => 4 * half + quad);
     return code`
-      let peaks${half} = ${own.map((quad) => `abs(${quads[quad]})`).reduce((a, b) => `max(${a}, ${b})`)};
-      let peak${half} = max(max(peaks${half}.x, peaks${half}.y), max(peaks${half}.z, peaks${half}.w));
+      let peaks${half} = ${own.map((quad) => `bitcast<vec4<u32>>(abs(${quads[quad]}))`).reduce((a, b) => `max(${a}, ${b})`)};
+      let peak${half} = bitcast<f32>(max(max(peaks${half}.x, peaks${half}.y), max(peaks${half}.z, peaks${half}.w)));
       let inverse${half} = 127.0 / max(peak${half}, 1e-30);
       ${own.map((quad) => `let ${words[quad]} = pack4xI8(vec4<i32>(round(${quads[quad]} * inverse${half})));`)}
       let total${half} = f32(${own.map((quad) => `dot4I8Packed(${words[quad]}, 0x01010101u)`).join(" + ")});`;

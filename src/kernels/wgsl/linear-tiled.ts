@@ -1,8 +1,10 @@
-import { BLOCK_CODES, isPacked } from "../../graph/format.js";
+import { BLOCK_CODES, type Format, isPacked } from "../../graph/format.js";
+import { HALF_OVERFLOW } from "../../graph/half.js";
 import type { LinearGeometry } from "../../host/profile.js";
 import { code, type Lines, range } from "../code.js";
 import { depthOf, type LinearKernel, MAX_TAPS, type Section, weightFormats } from "../kernel.js";
-import { chunkSize, readChunk, valuesOf } from "./decode.js";
+import { type Chunk, chunkSize, readChunk, valuesOf } from "./decode.js";
+import { nanUnlessBelow } from "./floats.js";
 import {
   declareSection,
   finishLinear,
@@ -12,7 +14,7 @@ import {
   type SectionCode,
   type SectionTile,
 } from "./sections.js";
-import type { Shader, WgslKernel } from "./shader.js";
+import { floatLiteral, type Shader, type WgslKernel } from "./shader.js";
 import { readInput } from "./window.js";
 
 /**
@@ -28,6 +30,19 @@ const QUADS = STEP / 4;
 
 /** Activations and sums stay f32 in any case: some models' are beyond the range of f16. */
 const weightType = (shader: Shader): string => (shader.has("f16") ? "f16" : "f32");
+
+/** A driver may turn a weight beyond f16 into the greatest one. So a span whose codes could reach that far gets a NaN for its scale. */
+function withinHalf(chunk: Chunk, format: Format): Chunk {
+  if (!isPacked(format)) return chunk;
+  const { bits, zeroPoint = 0, codeTable: levels = [-zeroPoint, 2 ** bits - 1 - zeroPoint] } = format;
+  const spans = chunk.spans.map(({ quads, scale = "1.0", bias }) => {
+    const ends = [Math.min(...levels), Math.max(...levels)].map(
+      (level) => `abs(${floatLiteral(level)} * ${scale}${bias ? ` + ${bias}` : ""})`,
+    );
+    return { quads, bias, scale: nanUnlessBelow(scale, `max(${ends.join(", ")})`, HALF_OVERFLOW) };
+  });
+  return { ...chunk, spans };
+}
 
 interface Staging {
   readonly operand: number;
@@ -55,8 +70,8 @@ function stage(
     tile === "input_tile"
       ? readInput(shader, kernel, size, "staged", "source", "chunk")
       : readChunk(shader, operand, size, "staged", "source", "chunk");
-  const quads = valuesOf(chunk);
   const type = tile === "weight_tile" ? weightType(shader) : "f32";
+  const quads = valuesOf(type === "f16" ? withinHalf(chunk, shader.operands[operand].format) : chunk);
   const store = (value: (quad: number) => string): Lines =>
     quads.map((_, quad) => `${tile}[at + ${quad * stride}] = vec4<${type}>(${value(quad)});`);
   const copy = [chunk.lines, store((quad) => quads[quad])];

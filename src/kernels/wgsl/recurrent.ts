@@ -3,6 +3,7 @@ import { code, powerOfTwoAtLeast, range } from "../code.js";
 import type { ConvolutionKernel, DeltaKernel } from "../kernel.js";
 import { combineFunction } from "./combine.js";
 import { loadElement } from "./decode.js";
+import { nanUnlessBelow } from "./floats.js";
 import { storeElements } from "./scalar.js";
 import { floatLiteral, Shader, type WgslKernel } from "./shader.js";
 
@@ -99,7 +100,8 @@ export function deltaShader(kernel: DeltaKernel): WgslKernel {
         squares += vec3(dot(q${quad}, q${quad}), dot(k${quad}, k${quad}), 0.0);`,
       )}
       let sums = ${combine}(mat2x3(recalled, squares), thread);
-      let inverse = inverseSqrt(sums[1].xy + ${floatLiteral(DELTA_EPSILON)});
+      let rough = inverseSqrt(sums[1].xy + ${floatLiteral(DELTA_EPSILON)});
+      let inverse = vec2(${["x", "y"].map((part) => nanUnlessBelow(`rough.${part}`, `sums[1].${part}`)).join(", ")});
       let decay = ${loadElement(shader, decay, `row * ${heads} + head`)};
       let missing = ${loadElement(shader, mixed, `row * ${width} + ${2 * keyHeads * keySize} + value`)} - decay * sums[0].y * inverse.y;
       let change = ${loadElement(shader, strength, `row * ${heads} + head`)} * missing * inverse.y;

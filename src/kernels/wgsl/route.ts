@@ -2,6 +2,7 @@ import { ROUTE_FIELDS, type RouteField } from "../../graph/ops/experts.js";
 import { code, type Lines } from "../code.js";
 import type { RouteKernel } from "../kernel.js";
 import { loadElement } from "./decode.js";
+import { keepNan } from "./floats.js";
 import { storeElements } from "./scalar.js";
 import { Shader, type WgslKernel } from "./shader.js";
 
@@ -55,7 +56,7 @@ export function routeShader(kernel: RouteKernel): WgslKernel {
       for (var i = 0; i < ${renormalize ? active : experts}; i++) {
         total += exp(${score(renormalize ? choice(`row * ${active} + i`) : "i")} - best);
       }
-      ${store("pair", "share", `exp(${score(choice("pair"))} - best) / total`)}
+      ${store("pair", "share", keepNan(shader, "best", `exp(${score(choice("pair"))} - best) / total`))}
       ${(["expert", "start", "end"] as const).map((field) => store("pair", field, "0"))}
     }
     ${each("expert", experts)} {

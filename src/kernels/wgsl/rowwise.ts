@@ -1,7 +1,8 @@
-import { type ReduceKind, reduceIdentity } from "../../graph/scalar.js";
+import { reduceIdentity } from "../../graph/scalar.js";
 import { code, powerOfTwoAtLeast } from "../code.js";
 import type { MapKernel, ReduceKernel } from "../kernel.js";
 import { combineFunction } from "./combine.js";
+import { maximum } from "./floats.js";
 import { evaluate, runBody } from "./scalar.js";
 import { floatLiteral, Shader, type WgslKernel } from "./shader.js";
 
@@ -21,11 +22,6 @@ export function mapShader(kernel: MapKernel): WgslKernel {
   );
 }
 
-const MERGES: Record<ReduceKind, (left: string, right: string) => string> = {
-  sum: (left, right) => `${left} + ${right}`,
-  max: (left, right) => `max(${left}, ${right})`,
-};
-
 export function reduceShader(kernel: ReduceKernel): WgslKernel {
   const { columns, perRow, body } = kernel;
   const shader = new Shader(kernel);
@@ -36,17 +32,13 @@ export function reduceShader(kernel: ReduceKernel): WgslKernel {
   const reductions = body.code.map((instruction, id) => {
     if (instruction.op !== "reduce") return undefined;
     const { kind, args } = instruction;
-    const combine = combineFunction(
-      shader,
-      { name: `team_${kind}`, type: "f32", merge: MERGES[kind] },
-      team,
-      workgroup,
-    );
+    const merge = (a: string, b: string): string => (kind === "sum" ? `${a} + ${b}` : maximum(shader, a, b));
+    const combine = combineFunction(shader, { name: `team_${kind}`, type: "f32", merge }, team, workgroup);
     return code`
       var part${id} = ${floatLiteral(reduceIdentity(kind))};
       ${eachColumn} {
         ${evaluate(shader, body.code, args)}
-        part${id} = ${MERGES[kind](`part${id}`, `v${args[0]}`)};
+        part${id} = ${merge(`part${id}`, `v${args[0]}`)};
       }
       let v${id} = ${combine}(part${id}, thread);`;
   });

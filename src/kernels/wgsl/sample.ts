@@ -1,10 +1,11 @@
 import { CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
-import { MAX_F32 } from "../../graph/scalar.js";
+import { INFINITY_BITS, MAX_F32 } from "../../graph/scalar.js";
 import { code, range } from "../code.js";
 import type { SampleKernel } from "../kernel.js";
 import { MIX_MULTIPLIERS, MIX_OFFSET } from "../sampling.js";
 import { combineFunction } from "./combine.js";
 import { loadElement } from "./decode.js";
+import { magnitudeBits } from "./floats.js";
 import { storeElements } from "./scalar.js";
 import { floatLiteral, Shader, type WgslKernel } from "./shader.js";
 
@@ -131,11 +132,11 @@ export function sampleShader(kernel: SampleKernel): WgslKernel {
     var checksum = 0u;
     var own = Choice(${lowest}, ${vocabulary - 1});
     ${eachToken} {
-      // Drivers assume that there is no NaN, so only the bits show one.
       let bits = ${shader.word(logits, "base + token")};
-      let finite = (bits & 0x7f800000u) != 0x7f800000u;
+      let score = score_of(draw, base + token);
+      let finite = ${magnitudeBits("score")} < ${INFINITY_BITS}u;
       checksum += (bits ^ (bits >> 15u)) * ((u32(token) * ${MIX_MULTIPLIERS[1]}u) | 1u);
-      own = better(own, Choice(select(${floatLiteral(MAX_F32)}, score_of(draw, base + token), finite), select(-1, token, finite)));
+      own = better(own, Choice(select(${floatLiteral(MAX_F32)}, score, finite), select(-1, token, finite)));
     }
     let best = ${bestOf}(own, thread);
     checksum = ${totalOf}(checksum, thread);

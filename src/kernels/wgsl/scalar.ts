@@ -1,8 +1,8 @@
-import { MAX_HALF } from "../../graph/half.js";
 import { dependencies, type Instruction, type Primitive, type ScalarCode } from "../../graph/scalar.js";
 import type { Lines } from "../code.js";
 import type { Body } from "../kernel.js";
 import { loadElement } from "./decode.js";
+import { keepNan, packHalves, quotient, squareRoot } from "./floats.js";
 import { floatLiteral, type Shader } from "./shader.js";
 
 const PRIMITIVES: Record<Primitive, (a: string, b: string, c: string) => string> = {
@@ -30,7 +30,21 @@ const PRIMITIVES: Record<Primitive, (a: string, b: string, c: string) => string>
   bits: (a) => `bitcast<i32>(${a})`,
 };
 
-function expression(shader: Shader, instruction: Instruction): string {
+/** The functions that some driver gives a number for, when it is given a NaN. */
+const DROPS_NAN: readonly Primitive[] = ["min", "max", "exp", "log", "sqrt", "rsqrt", "tanh"];
+
+function floatPrimitive(shader: Shader, code: ScalarCode, op: Primitive, args: readonly number[]): string {
+  const [a, b, c] = args.map((id) => `v${id}`);
+  if (op === "div") return quotient(shader, a, b);
+  return args
+    .filter((id) => DROPS_NAN.includes(op) && code[id].op !== "constant")
+    .reduce(
+      (result, id) => keepNan(shader, `v${id}`, result),
+      op === "sqrt" ? squareRoot(shader, a) : PRIMITIVES[op](a, b, c),
+    );
+}
+
+function expression(shader: Shader, code: ScalarCode, instruction: Instruction): string {
   const [a, b, c] = instruction.args.map((id) => `v${id}`);
   switch (instruction.op) {
     case "constant":
@@ -46,7 +60,9 @@ function expression(shader: Shader, instruction: Instruction): string {
     case "reduce":
       return "";
     default:
-      return PRIMITIVES[instruction.op](a, b, c);
+      return instruction.type === "f32"
+        ? floatPrimitive(shader, code, instruction.op, instruction.args)
+        : PRIMITIVES[instruction.op](a, b, c);
   }
 }
 
@@ -56,18 +72,15 @@ function expression(shader: Shader, instruction: Instruction): string {
  */
 export function evaluate(shader: Shader, code: ScalarCode, roots: readonly number[]): Lines {
   return dependencies(code, roots, (id) => code[id].op === "reduce").map(
-    (id) => `let v${id} = ${expression(shader, code[id])};`,
+    (id) => `let v${id} = ${expression(shader, code, code[id])};`,
   );
 }
 
 /** Statements that store values side by side from a flat index. For f16 they are two, and the index is even. */
 export function storeElements(shader: Shader, operand: number, index: string, values: readonly string[]): Lines {
   const { format } = shader.operands[operand];
-  if (format === "f16") {
-    // Packing a value beyond f16's range has no defined result.
-    const pair = `clamp(vec2(${values.join(", ")}), vec2(-${MAX_HALF}.0), vec2(${MAX_HALF}.0))`;
-    return `${shader.word(operand, `(${index} >> 1)`)} = pack2x16float(${pair});`;
-  }
+  if (format === "f16")
+    return `${shader.word(operand, `(${index} >> 1)`)} = ${packHalves(shader, values[0], values[1])};`;
   return values.map((value, offset) => {
     const bits = format === "bool" ? `u32(${value})` : `bitcast<u32>(${value})`;
     return `${shader.word(operand, offset === 0 ? index : `${index} + ${offset}`)} = ${bits};`;

@@ -86,7 +86,7 @@ export function configureBert(json: Json): (weights: WeightCatalog) => GraphData
       hidden = norm(`${at}.attention.output`, graph.add(dense(`${at}.attention.output.dense`, attended), hidden));
       graph.block = `layers.${layer}.mlp`;
       const inner = graph.apply(config.hidden_act, [
-        dense(`${at}.intermediate.dense`, hidden, config.intermediate_size),
+        graph.apply("nan_unless_finite", [dense(`${at}.intermediate.dense`, hidden, config.intermediate_size)]),
       ]);
       hidden = norm(`${at}.output`, graph.add(dense(`${at}.output.dense`, inner), hidden));
     }

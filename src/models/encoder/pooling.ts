@@ -1,3 +1,4 @@
+import { PlanrunError } from "../../host/errors.js";
 import type { EncoderSettings, Pooling } from "./settings.js";
 
 /** One text's hidden states, a row for each of its tokens. */
@@ -20,5 +21,9 @@ const POOLS: Readonly<Record<Pooling, (rows: Rows) => Float32Array>> = {
 export function pool(rows: Rows, { pooling, normalize }: Pick<EncoderSettings, "pooling" | "normalize">): Float32Array {
   const vector = Float32Array.from(pooling.flatMap((mode) => [...POOLS[mode](rows)]));
   const length = Math.max(1e-12, Math.sqrt(vector.reduce((total, value) => total + value * value, 0)));
+  if (!Number.isFinite(length))
+    throw new PlanrunError("logits_invalid", "the text's hidden states are NaN or infinite", {
+      hint: "the checkpoint may be damaged",
+    });
   return normalize ? vector.map((value) => value / length) : vector;
 }

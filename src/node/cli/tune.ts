@@ -1,5 +1,6 @@
+import { multipliesRightly } from "../../engine/known-answers.js";
 import { validateHere } from "../../engine/load.js";
-import { syntheticPrompt } from "../../engine/measure.js";
+import { LOGIT_TOLERANCE, syntheticPrompt } from "../../engine/measure.js";
 import { placeModel } from "../../engine/place-model.js";
 import { candidatesFor } from "../../engine/tuning/candidates.js";
 import { type Rebuild, tune } from "../../engine/tuning/tune.js";
@@ -10,6 +11,7 @@ import { readProfileFile } from "../../plan/files.js";
 import { worldSize } from "../../plan/structure.js";
 import { contextTokensOf } from "../../planner/bounds.js";
 import { targetOf } from "../../planner/target.js";
+import { hasPackedWeights } from "../../planner/transformation.js";
 import { checkProgram } from "../../validate/model.js";
 import { demandModel, localMachine } from "../../validate/stages.js";
 import { demandSuitableModel } from "../../validate/validated.js";
@@ -73,6 +75,13 @@ export async function tuneCommand(path: string, flags: TuneFlags): Promise<void>
         ...{ prompt, decodeSteps, runs, baseline, rebuild },
         geometries: targetOf(device.profile).geometries,
         candidates: candidatesFor(spec),
+        // No geometry stops the cpu from rounding activations for packed weights, and that magnifies a change of order.
+        tolerance:
+          spec.backend === "cpu" && hasPackedWeights(data.weight_transformation, model.graph)
+            ? 5 * LOGIT_TOLERANCE
+            : LOGIT_TOLERANCE,
+        multipliesRightly: async (phase, linear) =>
+          spec.backend !== "webgpu" || multipliesRightly(nodeHost, device, phase, linear),
         flights: spec.backend === "webgpu" ? [1, 2, 3] : [],
         onRound: (done, total) => status.bar(done / total, `round ${done + 1} of ${total}`),
       });

@@ -51,7 +51,9 @@ export function lowerAttention(step: StepGraph, block: AttentionBlock, x: Tensor
     return rotary ? graph.apply("rope", [normed, anglesOf(step, rotary)], { adjacent: rotary.adjacent }) : normed;
   };
   const cached = (use: string, heads: Tensor): Tensor => {
-    const stored = kvFormat === "q8" ? graph.apply("pack_bytes", [heads]) : heads;
+    // Each type of cache holds a NaN for a value that is out of its range.
+    const stored =
+      kvFormat === "q8" ? graph.apply("pack_bytes", [heads]) : kvFormat === "f32" ? step.finite(heads) : heads;
     const width = roundUp(stored.shape[2] as number, kvFormat === "f16" ? 2 : 1);
     return step.remember(
       `${name}.${use}`,
@@ -67,5 +69,5 @@ export function lowerAttention(step: StepGraph, block: AttentionBlock, x: Tensor
   const attrs = { scale: block.scale, ...(window !== undefined && window < contextTokens ? { window } : {}) };
   const attended = graph.apply("attention", [queries, keys, values, step.slots, step.positions], attrs);
   const mixed = graph.reshape(attended, ["rows", block.heads * headSize]);
-  return step.project(block.output, gate ? graph.mul(mixed, graph.apply("sigmoid", [step.project(gate, x)])) : mixed);
+  return step.project(block.output, gate ? graph.mul(mixed, step.activate("sigmoid", step.project(gate, x))) : mixed);
 }

@@ -62,9 +62,10 @@ function sample(step: StepGraph, logits: Tensor, name = "history"): void {
   graph.output("logits", logits);
 }
 
-function score({ graph }: StepGraph, logits: Tensor): void {
+function score(step: StepGraph, logits: Tensor): void {
+  const { graph } = step;
   graph.block = "scorer";
-  const best = graph.apply("reduce", [logits], { kind: "max" });
+  const best = graph.apply("reduce", [step.finite(logits)], { kind: "max" });
   const total = graph.apply("reduce", [graph.apply("exp", [graph.sub(logits, best)])], { kind: "sum" });
   const own = graph.apply("pick", [logits, graph.input("targets", ["outputs"], "i32")]);
   graph.output("log_probabilities", graph.sub(graph.sub(own, best), graph.apply("log", [total])));

@@ -11,10 +11,10 @@ export function lowerDelta(step: StepGraph, block: DeltaBlock, x: Tensor): Tenso
   const [channels, taps] = block.convolution.shape;
 
   const projected = step.project(block.mixed, x);
-  const stored = step.weight(block.rate);
+  const stored = step.finite(step.weight(block.rate));
   const rate = block.rateIsLogarithm ? graph.apply("neg", [graph.apply("exp", [stored])]) : stored;
-  const decay = graph.apply("exp", [graph.mul(rate, graph.apply("softplus", [step.project(block.step, x)]))]);
-  const strength = graph.apply("sigmoid", [step.project(block.strength, x)]);
+  const decay = graph.apply("exp", [graph.mul(rate, step.activate("softplus", step.project(block.step, x)))]);
+  const strength = step.activate("sigmoid", step.project(block.strength, x));
   const gate = graph.reshape(step.project(block.gate, x), ["rows", heads, valueSize]);
 
   const inputs = step.state(`${name}.inputs`, [taps + rollback, channels]);

@@ -21,5 +21,5 @@ export function lowerEmbedding(model: ModelGraph, block: EmbeddingBlock, tokens:
 export function lowerHead(model: ModelGraph, { norm, projection, softCap }: HeadBlock, hidden: Tensor): Tensor {
   const { graph } = model;
   const logits = model.project(projection, model.norm(norm, hidden));
-  return softCap === undefined ? logits : graph.mul(graph.apply("tanh", [graph.div(logits, softCap)]), softCap);
+  return softCap === undefined ? logits : graph.mul(model.activate("tanh", graph.div(logits, softCap)), softCap);
 }

@@ -5,16 +5,17 @@ import type { ModelGraph } from "./parts.js";
 import type { StepGraph } from "./step.js";
 
 export function lowerMlp(step: ModelGraph, { activation, gate, up, down }: MlpBlock, x: Tensor): Tensor {
-  const activated = step.graph.apply(activation, [step.project(gate ?? up, x)]);
+  const activated = step.activate(activation, step.project(gate ?? up, x));
   return step.project(down, gate ? step.graph.mul(activated, step.project(up, x)) : activated);
 }
 
 /** One rank scores for all, since devices that round differently could choose different experts. */
 function scoresOf(step: StepGraph, { router, peers }: ExpertsBlock, x: Tensor): Tensor {
-  if (!peers) return step.project({ weight: router }, x);
+  const scores = (): Tensor => step.finite(step.project({ weight: router }, x));
+  if (!peers) return scores();
   const attrs = { from: [peers[0]], shape: [x.shape[0], router.shape[0]] };
   return step.shard?.rank === peers[0]
-    ? step.graph.apply("exchange", [step.project({ weight: router }, x)], { ...attrs, to: peers })
+    ? step.graph.apply("exchange", [scores()], { ...attrs, to: peers })
     : step.graph.apply("exchange", [x], { ...attrs, to: [] });
 }
 
@@ -28,7 +29,7 @@ export function lowerExperts(step: StepGraph, block: ExpertsBlock, x: Tensor): T
     step.options.cachesExperts
       ? graph.apply("banked_linear", [rows, step.cachedExpert(weight), routes], routing)
       : graph.apply("routed_linear", [rows, step.weight(weight), routes], routing);
-  const results = project(down, graph.mul(graph.apply(activation, [project(gate, x)]), project(up, x)));
+  const results = project(down, graph.mul(step.activate(activation, project(gate, x)), project(up, x)));
   const own =
     held < experts
       ? step.masked(results, graph.slice(routes, 1, ROUTE_FIELDS.indexOf("choice"), 1), first, held)

@@ -1,4 +1,4 @@
-import type { Norm, Projection, Weight } from "../../graph/blocks.js";
+import type { Activation, Norm, Projection, Weight } from "../../graph/blocks.js";
 import { GraphBuilder, type Tensor } from "../../graph/builder.js";
 import { elementCount } from "../../graph/dim.js";
 import type { Format } from "../../graph/format.js";
@@ -23,6 +23,15 @@ export class ModelGraph {
   project({ weight, bias }: Projection, x: Tensor): Tensor {
     const product = this.graph.apply("linear", [x, this.weight(weight)]);
     return bias ? this.graph.add(product, this.weight(bias)) : product;
+  }
+
+  /** A function that would turn an overflow into a plausible value gets a NaN in its place, which reaches the logits. */
+  finite(x: Tensor): Tensor {
+    return this.graph.apply("nan_unless_finite", [x]);
+  }
+
+  activate(activation: Activation | "sigmoid" | "softplus" | "tanh", x: Tensor): Tensor {
+    return this.graph.apply(activation, [this.finite(x)]);
   }
 
   /** Of the parts that these ranks have computed, if a block is in parts. */

@@ -24,7 +24,16 @@ export interface Legality {
 }
 
 /** These compute nothing, so every target has them. */
-const STRUCTURAL: readonly string[] = ["constant", "size", "reshape", "stored", "guard", "stop_gradient", "exchange"];
+const STRUCTURAL: readonly string[] = [
+  "constant",
+  "size",
+  "reshape",
+  "stored",
+  "guard",
+  "stop_gradient",
+  "nan_unless_finite",
+  "exchange",
+];
 
 /** The name in a graph document stands for the op that it makes, too. */
 function opsCalled(name: string): string[] {

@@ -54,22 +54,6 @@ function integerPower({ graph }: Scope, base: Tensor, exponent: Tensor): Tensor 
   return graph.where(graph.less(exponent, 0), graph.div(1, result), result);
 }
 
-function floatPower(scope: Scope, base: Tensor, exponent: Tensor): Tensor {
-  const { graph } = scope;
-  const magnitude = graph.apply("abs", [base]);
-  const isWhole = graph.equal(graph.apply("floor", [exponent]), exponent);
-  // The logarithm of a negative base makes the NaN that a fractional power of it is.
-  const power = graph.apply("exp", [graph.mul(exponent, graph.apply("log", [graph.where(isWhole, magnitude, base)]))]);
-  const half = graph.mul(exponent, 0.5);
-  const signed = graph.where(
-    graph.less(base, 0),
-    graph.where(graph.equal(graph.apply("floor", [half]), half), power, graph.apply("neg", [power])),
-    power,
-  );
-  const ofZero = graph.where(graph.less(exponent, 0), graph.div(1, magnitude), 0);
-  return graph.where(graph.equal(exponent, 0), 1, graph.where(graph.equal(base, 0), ofZero, signed));
-}
-
 function power({ scope, graph }: Call, base: Tensor, exponent: Tensor): Tensor {
   const stated = exponent.shape.length <= base.shape.length ? scope.folder.stated(exponent) : undefined;
   if (stated === 1 || stated === 2 || stated === 3)
@@ -77,10 +61,10 @@ function power({ scope, graph }: Call, base: Tensor, exponent: Tensor): Tensor {
       .fill(base)
       .reduce((a, b) => graph.mul(a, b));
   if (base.dtype === "f32")
-    return stated === 0.5 ? graph.apply("sqrt", [base]) : floatPower(scope, base, scope.cast(exponent, "f32"));
+    return stated === 0.5 ? graph.apply("sqrt", [base]) : graph.apply("pow", [base, scope.cast(exponent, "f32")]);
   const exact = integerPower(scope, base, scope.cast(exponent, "i32"));
   if (exponent.dtype === "i32") return exact;
-  const rounded = scope.cast(floatPower(scope, scope.cast(base, "f32"), exponent), "i32");
+  const rounded = scope.cast(graph.apply("pow", [scope.cast(base, "f32"), exponent]), "i32");
   return graph.where(graph.equal(graph.apply("floor", [exponent]), exponent), exact, rounded);
 }
 
@@ -90,6 +74,7 @@ export const ELEMENTWISE: Operators = {
   Erf: same(1, "erf"),
   Exp: same(1, "exp"),
   Floor: same(1, "floor"),
+  IsNaN: same(1, "is_nan"),
   Log: same(1, "log"),
   Neg: same(1, "neg"),
   Sigmoid: same(1, "sigmoid"),

@@ -1,0 +1,94 @@
+// Shows that the tests can fail. In a copy of the repository it plants one fault at a time in a kernel, runs the tests that
+// should see it, and fails unless they do. They must first pass with no fault. It needs lavapipe, which has every optional path.
+import { spawnSync } from "node:child_process";
+import { cpSync, mkdtempSync, readFileSync, rmSync, symlinkSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import { fileURLToPath } from "node:url";
+
+const LINEAR = "tests/kernels/linear.test.ts";
+const ATTENTION = "tests/kernels/attention.test.ts";
+
+/** Each has what it is, the file under src/kernels, the right text, the wrong one, and the tests that must see it. */
+const FAULTS = [
+  [
+    "the scales of a block's halves are swapped",
+    ["wgsl/linear-integer.ts", "vec4(peak0, peak1,", "vec4(peak1, peak0,"],
+    [LINEAR, "hardware packed.* multiplies"],
+  ],
+  [
+    "every block of a weight takes the first one's scale",
+    ["wgsl/decode.ts", "(column / ${size})`", "(column / ${size} * 0)`"],
+    [LINEAR, "software decode.* multiplies"],
+  ],
+  [
+    "the barrier before a tile is overwritten is dropped",
+    ["wgsl/linear-tiled.ts", "      }\n      workgroupBarrier();\n    }", "      }\n    }"],
+    [LINEAR, "hardware prefill.* multiplies"],
+  ],
+  [
+    "the guard of the barrier that joins a team's subgroups never holds",
+    ["wgsl/linear-direct.ts", "if (width < ${team}) {", "if (width > ${team}) {"],
+    [LINEAR, "hardware subgroups.* multiplies"],
+  ],
+  [
+    "the guard on the threads that write before attention's last barrier is dropped",
+    ["wgsl/attention.ts", "if (slice < ${slices}) {", "if (slice == slice) {"],
+    [ATTENTION, "hardware decode.* equals the reference"],
+  ],
+  [
+    "WebGPU's window is one key too long",
+    ["wgsl/attention.ts", "last - ${window - 1}", "last - ${window}"],
+    [ATTENTION, "software prefill.* equals the reference"],
+  ],
+  [
+    "the cpu's window is one key too short",
+    ["wasm/attention.ts", "1 - window", "2 - window"],
+    [ATTENTION, "cpu.* equals the reference"],
+  ],
+  [
+    "the cpu passes over a NaN among cached values",
+    ["wasm/attention.ts", "this.#keepNan(values),", ""],
+    [ATTENTION, "cpu.* makes a NaN"],
+  ],
+];
+
+const root = fileURLToPath(new URL("..", import.meta.url));
+const copy = mkdtempSync(join(tmpdir(), "planrun-faults-"));
+
+/** How many of these tests passed, and how many failed. A build that breaks gives no report, and so throws. */
+function run([file, pattern]) {
+  const report = join(copy, "report.json");
+  rmSync(report, { force: true });
+  const args = ["run", "--project", "long", file, "-t", pattern, "--reporter=json", `--outputFile=${report}`];
+  spawnSync(process.execPath, ["node_modules/vitest/vitest.mjs", ...args], { cwd: copy });
+  const { numPassedTests: passed, numFailedTests: failed } = JSON.parse(readFileSync(report, "utf8"));
+  return { passed, failed };
+}
+
+try {
+  for (const name of ["src", "tests", "web", "scripts", "package.json", "tsconfig.json", "vitest.config.mjs"])
+    cpSync(join(root, name), join(copy, name), { recursive: true });
+  symlinkSync(join(root, "node_modules"), join(copy, "node_modules"), "junction");
+  for (const file of new Set(FAULTS.map(([, , [file]]) => file))) {
+    const patterns = FAULTS.flatMap(([, , tests]) => (tests[0] === file ? tests[1] : []));
+    const { passed, failed } = run([file, patterns.join("|")]);
+    if (passed === 0 || failed > 0)
+      throw new Error(`with no fault, ${passed} tests of ${file} pass and ${failed} fail`);
+  }
+  for (const [fault, [file, right, wrong], tests] of FAULTS) {
+    const path = join(copy, "src/kernels", file);
+    const source = readFileSync(path, "utf8");
+    if (source.split(right).length !== 2) throw new Error(`${file} does not have this text once: ${right}`);
+    writeFileSync(
+      path,
+      source.replace(right, () => wrong),
+    );
+    const { passed, failed } = run(tests);
+    writeFileSync(path, source);
+    console.log(`${failed > 0 ? "caught" : "MISSED"} by ${failed} of ${passed + failed} tests: ${fault}`);
+    if (failed === 0) process.exitCode = 1;
+  }
+} finally {
+  rmSync(copy, { recursive: true, force: true });
+}
