@@ -24,7 +24,7 @@ const SCALED = [
 // These go further over ground that the quick tests cover, and would take them past five minutes on two busy cores.
 const WIDE = [
   "tests/property/{decode,plans,residency}.test.ts",
-  "tests/{data-parallel,examples,hardware-paths,not-finite,pin,training,tuning}.test.ts",
+  "tests/{data-parallel,dispose,examples,hardware-paths,not-finite,pin,training,tuning}.test.ts",
 ];
 
 // Files take turns in one process, where the compiler is already loaded and optimized.

@@ -1,4 +1,4 @@
-// Times `planrun validate` on one plan and on 1,000, in turn with a bare start of Node, and prints medians and ratios.
+// Times `planrun validate --structure-only` on one plan and on 1,000, in turn with a bare start of Node, and prints medians and ratios.
 import { execFileSync } from "node:child_process";
 import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { tmpdir } from "node:os";
@@ -20,7 +20,7 @@ function milliseconds(...args) {
   return performance.now() - started;
 }
 
-const validate = (path) => milliseconds(here("../dist/bin/planrun.js"), "validate", path);
+const validate = (path) => milliseconds(here("../dist/bin/planrun.js"), "validate", "--structure-only", path);
 const rounds = Array.from({ length: ROUNDS }, () => [
   milliseconds("-e", "0"),
   validate(join(folder, "0.yaml")),

@@ -26,7 +26,7 @@ const { version, dependencies, optionalDependencies } = JSON.parse(read("package
 const licences = (names) => names.map((name) => `${name}\n\n${read("node_modules", name, "LICENSE")}`).join("\n\n");
 
 // Finding and linking these packages' hundred-odd modules would take most of the time of `planrun validate`.
-const BUNDLED = ["commander", "yaml", "zod", "@noble/hashes"];
+const BUNDLED = ["commander", "yaml", "zod", "@noble/hashes", "@exodus/bytes"];
 await build({
   absWorkingDir: root,
   entryPoints: { planrun: "dist/node/cli/main.js", library: "dist/node/index.js" },
@@ -65,5 +65,5 @@ await build({
 for (const name of ["index.html", "style.css"]) copyFileSync(join(root, "web", name), join(root, "dist/web", name));
 writeFileSync(
   join(root, "dist/web/LICENSES"),
-  licences(["yaml", "zod", "@noble/hashes", "@huggingface/jinja", "@huggingface/tokenizers", "watr"]),
+  licences(["yaml", "zod", "@noble/hashes", "@exodus/bytes", "@huggingface/jinja", "@huggingface/tokenizers", "watr"]),
 );

@@ -14,7 +14,7 @@ import { editedModel, scratchFolder, withKeys } from "./support/models.js";
 // The examples run as they are written, in a project that has planrun installed, against a hub that serves a tiny model.
 const tiny = editedModel("llama-tied", { "config.json": withKeys({ max_position_embeddings: 2048 }) });
 const hubs = {
-  generator: await mockHub(tiny, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+  generator: await mockHub(tiny, "HuggingFaceTB/SmolLM2-(?:135|360)M-Instruct"),
   encoder: await mockHub("tests/fixtures/onnx/bert", "sentence-transformers/all-MiniLM-L6-v2"),
 };
 afterAll(() => Promise.all(Object.values(hubs).map((hub) => hub.close())));
@@ -96,12 +96,14 @@ const RUNNERS = {
 };
 
 describe.each(["README.md", ...readdirSync("docs").map((name) => `docs/${name}`)])("%s", (page) => {
-  const text = readFileSync(page, "utf8");
+  const text = readFileSync(page, "utf8").replaceAll("\r\n", "\n");
 
   it("has examples that run, and links that lead somewhere", async () => {
     const place = await project(page);
+    const examples = [...text.matchAll(/^```(.+)\n([\s\S]*?)^```$/gm)];
+    expect(2 * examples.length, "every fence is an example's").toBe(text.split("```").length - 1);
     // That one is run in Chromium, by the long tests.
-    for (const [, language, example] of text.matchAll(/^```(.+)\n([\s\S]*?)^```$/gm))
+    for (const [, language, example] of examples)
       if (language !== "js browser") await RUNNERS[language](example, place);
     const scripts = Object.keys(JSON.parse(readFileSync("package.json")).scripts);
     for (const [, script] of text.matchAll(/npm run ([\w:]+)/g)) expect(scripts).toContain(script);

@@ -1,5 +1,5 @@
 import { spawn } from "node:child_process";
-import { existsSync, readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import { existsSync, lstatSync, readdirSync, readFileSync, statSync, utimesSync, writeFileSync } from "node:fs";
 import { open } from "node:fs/promises";
 import { request as forward } from "node:http";
 import { join } from "node:path";
@@ -160,4 +160,27 @@ it("a download that was killed is resumed, and two processes can pull into one c
     true,
   ]);
   await expectToRun(site.model);
+});
+
+it("with no symbolic links, as on Windows, stores a model once, and still notices a change", async () => {
+  const denied = `import fs from "node:fs/promises"; import module from "node:module";
+    fs.symlink = () => Promise.reject(new Error("EPERM")); module.syncBuiltinESMExports();`;
+  const env = { NODE_OPTIONS: `--import=data:text/javascript,${encodeURIComponent(denied)}` };
+  const generate = async (model) =>
+    expect(
+      await planrun(["generate", planFile({ model }), "--tokens", "1", "--max-tokens", "1"], { env }),
+    ).toMatchObject({ status: 0 });
+  const copies = () =>
+    readdirSync(home, { recursive: true })
+      .map((name) => lstatSync(join(home, name)))
+      .filter((found) => found.size > 400_000 || found.isSymbolicLink())
+      .map(({ ino, mtimeMs }) => `${ino} ${mtimeMs}`);
+  await generate("acme/tiny");
+  await generate(site.model);
+  const first = copies();
+  await generate(site.model);
+  expect([first.length, copies()]).toEqual([2, first]);
+  utimesSync(join(folder, "model.safetensors"), 1, 1);
+  await generate(site.model);
+  expect(copies().filter((copy) => !first.includes(copy))).toHaveLength(1);
 });

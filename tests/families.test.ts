@@ -6,7 +6,16 @@ import { HARDWARE_GEOMETRIES } from "../src/planner/target.js";
 import { CPU, DEVICES, WEBGPU } from "./support/devices.js";
 import { THOROUGH } from "./support/effort.js";
 import { expectedOf, expectTransformers, FAMILY_FIXTURES, familyConfig, familyPath } from "./support/families.js";
-import { editedModel, GREEDY, logitsOf, withGeometries, withHeader, withKeys, withModel } from "./support/models.js";
+import {
+  editedModel,
+  GREEDY,
+  logitsOf,
+  withGeometries,
+  withHeader,
+  withKeys,
+  withModel,
+  withTensor,
+} from "./support/models.js";
 import { relativeError } from "./support/numbers.js";
 
 const FILES = readdirSync(familyPath(""));
@@ -68,14 +77,10 @@ it("a residual beyond f16's range is no trouble with an f16 cache", () =>
   }));
 
 it("a tied model that also ships a head loads its matrix once", async () => {
-  const withHead = withHeader((header, data) => ({
-    ...header,
-    "lm_head.weight": { ...header["model.embed_tokens.weight"], data_offsets: [data.length, data.length + 67 * 64] },
-  }));
-  const shipped = editedModel(familyPath("qwen2"), {
-    "model.safetensors": (bytes) => Buffer.concat([withHead(bytes), Buffer.alloc(67 * 64)]),
-  });
-  expect(await errorOf("qwen2", shipped)).toBeLessThan(1e-4);
+  const withHead = withTensor("lm_head.weight", "model.embed_tokens.weight");
+  expect(await errorOf("qwen2", editedModel(familyPath("qwen2"), { "model.safetensors": withHead }))).toBeLessThan(
+    1e-4,
+  );
 });
 
 it.each(FIXTURES.filter(([, { multimodal }]) => multimodal))(

@@ -259,7 +259,7 @@ describe("fmt", () => {
       '// Mine.\n{\n\t"device": {"device": "cpu:0", /* why */ "backend": "cpu"},\n"schema_version": 4 // new\n}',
       '// Mine.\n{\n  // new\n  "schema_version": 4,\n  "device": {\n    // why\n    "backend": "cpu",\n    "device": "cpu:0"\n  }\n}\n',
     ],
-  ])("rewrites %s in canonical form, with its comments and permissions", async (name, before, after) => {
+  ])("rewrites %s in canonical form, with its comments, line ends and permissions", async (name, before, after) => {
     const path = scratchFile(name, before);
     chmodSync(path, 0o600);
     expect([(await planrun(["fmt", "--check", path])).status, readFileSync(path, "utf8")]).toEqual([1, before]);
@@ -268,7 +268,7 @@ describe("fmt", () => {
       readFileSync(path, "utf8"),
       statSync(path).mode & 0o777,
       (await planrun(["fmt", "--check", path])).status,
-    ]).toEqual([after, 0o600, 0]);
+    ]).toEqual([before.includes("\r") ? after.replaceAll("\n", "\r\n") : after, 0o600, 0]);
   });
 
   it("keeps an order that anchors need, leaves a faulty plan alone, and prints a resolved one", async () => {

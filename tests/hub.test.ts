@@ -1,4 +1,4 @@
-import { existsSync, readdirSync, readFileSync, readlinkSync } from "node:fs";
+import { existsSync, readdirSync, readFileSync, readlinkSync, rmSync } from "node:fs";
 import { join } from "node:path";
 import { afterEach, beforeEach, expect, it, vi } from "vitest";
 import { choosePlan, loadModel, validatePlan } from "../src/node/index.js";
@@ -23,6 +23,7 @@ beforeEach(async () => {
     HF_HUB_CACHE: "",
     HUGGINGFACE_HUB_CACHE: "",
     HF_TOKEN: "",
+    HUGGING_FACE_HUB_TOKEN: "",
     HF_HUB_OFFLINE: "",
   };
   for (const [name, value] of Object.entries(env)) vi.stubEnv(name, value);
@@ -136,4 +137,26 @@ it("choosePlan takes the first plan that fits, and says what it would download, 
   expect(new Set(weightRanges())).toEqual(new Set(["bytes=0-131071"]));
   await expectToRun();
   expect((await choosePlan(plans)).downloadBytes).toBe(0);
+});
+
+it("uses a cached copy of a gated model with no token, and takes the token's older name", async () => {
+  hub.faults.token = "secret";
+  vi.stubEnv("HUGGING_FACE_HUB_TOKEN", "secret");
+  await expectToRun();
+  vi.stubEnv("HUGGING_FACE_HUB_TOKEN", "");
+  rmSync(join(cache, ".no_exist"), { recursive: true });
+  for (const model of ["acme/tiny", `acme/tiny@${COMMIT}`]) await expectToRun(model);
+});
+
+it("does not remember a proxy's 404", async () => {
+  hub.faults.hidden = "model.safetensors";
+  await expect(expectToRun()).rejects.toMatchObject({ code: "model_not_found" });
+  hub.faults.hidden = undefined;
+  await expectToRun();
+});
+
+it("goes on with a download for as long as each try brings something", async () => {
+  hub.faults.cutEvery = 100_000;
+  await expectToRun();
+  expect(weightRanges().length).toBeGreaterThan(5);
 });

@@ -214,7 +214,7 @@ describe.each(["bert", "bert/traced.onnx", "bert/external.onnx"])("the encoder %
         expect(errorOf(await embedder.embed(fixture.texts.slice(0, 1)))).toBeLessThan(1e-4);
         for (const pooling of ["cls", "max", "lasttoken"])
           expect(errorOf(await embedder.embed(fixture.texts, { pooling }), pooling)).toBeLessThan(1e-4);
-        await expect(embedder.embed([[2, 999]])).rejects.toThrow(/index 999, which is outside a table of 22/);
+        await expect(embedder.embed([[2, 999, 3]])).rejects.toThrow(/index 999, which is outside a table of 22/);
       }),
   );
 

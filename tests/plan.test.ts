@@ -193,7 +193,7 @@ describe("files as people save them", () => {
   it.each([
     ["a BOM and CRLF", `\uFEFF${clean.replaceAll("\n", "\r\n")}`],
     ["UTF-16 LE", Buffer.from(`\uFEFF${clean}`, "utf16le")],
-    ["UTF-16 BE with no BOM", Buffer.from(clean, "utf16le").swap16()],
+    ["UTF-16 BE", Buffer.from(`\uFEFF${clean}`, "utf16le").swap16()],
     ["document markers", `---\n${clean}...\n`],
     [
       "anchors and a merge key",

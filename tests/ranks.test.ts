@@ -280,9 +280,12 @@ describe("splits", () => {
     }),
   );
 
-  it("refuse a world that is not the launcher's, unless told to ignore it", async () => {
-    vi.stubEnv("PMI_RANK", "0");
-    vi.stubEnv("PMI_SIZE", "1");
+  it.each([
+    ["PMI_RANK", "PMI_SIZE"],
+    ["PMIX_RANK", "SLURM_STEP_NUM_TASKS"],
+  ])("refuse a world that is not the launcher's, by %s, unless told to ignore it", async (rank, size) => {
+    vi.stubEnv(rank, "0");
+    vi.stubEnv(size, "1");
     const plan = planOf({ topology: { tensor: 2 } });
     await expect(validatePlan(plan)).rejects.toMatchObject({ diagnostics: [{ code: "world_mismatch" }] });
     vi.stubEnv("PLANRUN_TRANSPORT", "local");

@@ -1,8 +1,8 @@
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
 import { TextStream } from "../src/engine/generation/text-stream.js";
-import { ChatFormat } from "../src/models/chat.js";
-import { readTokenizer } from "../src/models/tokenizer.js";
+import { ChatFormat } from "../src/models/text/chat.js";
+import { readTokenizer } from "../src/models/text/tokenizer.js";
 import { folderFiles } from "../src/node/folder-files.js";
 import { EXPECTED, editedModel, modelPath } from "./support/models.js";
 
@@ -26,7 +26,7 @@ describe.each(["llama-tied", "llama-biased"])("the tokenizer of %s", async (name
 
   it("applies the chat template with one BOS, and finds the token that ends a turn", () => {
     const format = new ChatFormat(tokenizer.chatTemplate, tokenizer);
-    expect(format.encode(messages)).toEqual(chat);
+    expect(format.encode(messages).tokens).toEqual(chat);
     expect([format.endOfTurn()]).toEqual(tokenizer.encode("</turn>", false));
     expect(tokenizer.encode("<s>the", true).filter((token) => token === 0)).toHaveLength(1);
   });

@@ -1,11 +1,13 @@
 import { describe, expect, it } from "vitest";
 import { CallSplitter } from "../src/engine/generation/call-splitter.js";
-import { ChatFormat } from "../src/models/chat.js";
+import { ChatFormat } from "../src/models/text/chat.js";
 
 /** A token is a character, but for one that is special. */
 const tokenizer = {
   encode: (text) => [...text.replaceAll("[CALLS]", "\0")].map((character) => character.codePointAt(0)),
   decode: (tokens) => String.fromCodePoint(...tokens.filter(Boolean)),
+  addedTokens: [],
+  addedTokensIn: () => [],
 };
 const syntaxOf = (call, tools = "{{ tools | tojson }}") =>
   new ChatFormat(

@@ -1,5 +1,5 @@
 import { chunksOf } from "../src/browser/fetch.js";
-import type { ChatMessage } from "../src/models/chat.js";
+import type { ChatMessage } from "../src/models/text/chat.js";
 import type { Explanation } from "../src/validate/explain/explanation.js";
 
 /** The playground's calls of the server that hosts it. */

@@ -44,6 +44,7 @@ function noFiles(): never {
 }
 
 export const browserHost: Host = {
+  runtime: "browser",
   version: PLANRUN_VERSION,
   build: () => PLANRUN_BUILD,
   // In GiB, rounded, and only from some browsers.

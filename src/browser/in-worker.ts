@@ -4,7 +4,7 @@ import type { GenerateOptions } from "../engine/generation/settings.js";
 import type { LoadOptions } from "../engine/load.js";
 import type { Session } from "../engine/session.js";
 import { PlanrunError } from "../host/errors.js";
-import type { ChatMessage } from "../models/chat.js";
+import type { ChatMessage } from "../models/text/chat.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { type AnswerMessage, type CallMessage, errorFrom } from "./messages.js";
 import { settings } from "./settings.js";

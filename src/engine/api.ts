@@ -38,7 +38,7 @@ export function loadEmbedder(plan: ExecutionPlan | string, options: LoadOptions 
   return loadHostedEmbedder(host, plan, options);
 }
 
-/** Runs the structure and device stages, and with `model` the model stage. Rejects with a `PlanError` if the plan is refused. */
+/** Runs every stage: the model stage too, if the plan or `options` names a model. Rejects with a `PlanError` if the plan is refused. */
 export function validatePlan(plan: ExecutionPlan | string, options: ValidateOptions = {}): Promise<ValidatedPlan> {
   return validate(host, plan, options);
 }

@@ -24,7 +24,7 @@ export async function validateHere(
   options: OpenOptions,
 ): Promise<ValidatedPlan> {
   options.signal?.throwIfAborted();
-  const validated = await validate(host, plan, { profile: "local" });
+  const validated = await validate(host, plan, { profile: "local", model: false });
   for (const diagnostic of validated.diagnostics) {
     if (diagnostic.code !== "device_skipped") options.onNotice?.(formatDiagnostic(diagnostic));
   }

@@ -56,11 +56,13 @@ async function loadProgram(
     capacity: compile.cache_capacity,
     peers,
   });
-  for (const { files, weightFiles } of [model, ...others])
+  for (const { files, weightFiles, checkWeights } of [model, ...others]) {
     await files.fetch(
       weightFiles.map(({ name }) => name),
       options,
     );
+    await checkWeights?.();
+  }
   const prepared = cache && {
     folder: host.disk.resolve(base, cache.directory),
     maxBytes: cache.max_bytes,

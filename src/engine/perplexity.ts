@@ -2,6 +2,7 @@ import { PlanrunError } from "../host/errors.js";
 import type { Host } from "../host/host.js";
 import type { DeviceSpec } from "../host/profile.js";
 import type { Model } from "../models/model.js";
+import { leadingTokens } from "../models/text/leading-tokens.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { contextTokensOf } from "../planner/bounds.js";
 import { demandSuitableModel } from "../validate/validated.js";
@@ -50,7 +51,10 @@ async function textWindows(
   const tokenizer = await model.readTokenizer();
   if (!tokenizer)
     throw new PlanrunError("input_invalid", `perplexity needs a tokenizer, and ${model.files.label} has none`);
-  const tokens = tokenizer.encode(text, true).slice(0, maxTokens + 1);
+  const tokens = leadingTokens(text, maxTokens + 1, (start) => tokenizer.encode(start, true)).tokens.slice(
+    0,
+    maxTokens + 1,
+  );
   if (tokens.length < 2) throw new PlanrunError("input_invalid", "the text is too short: it has no token to predict");
   const beyond = tokens.find((token) => token >= model.graph.vocabularySize);
   if (beyond !== undefined)

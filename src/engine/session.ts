@@ -1,7 +1,8 @@
-import { PlanrunError } from "../host/errors.js";
+import { disposedError, PlanrunError } from "../host/errors.js";
 import type { Host } from "../host/host.js";
 import type { DeviceSpec } from "../host/profile.js";
-import type { ChatMessage } from "../models/chat.js";
+import type { ChatMessage } from "../models/text/chat.js";
+import type { EncoderThread, EncoderThreadOptions } from "../models/text/prompt-encoder.js";
 import type { SessionCapabilities } from "../plan/capabilities.js";
 import { PlanError } from "../plan/diagnostic.js";
 import { internalsOf } from "../plan/execution-plan.js";
@@ -9,6 +10,7 @@ import { demandModel, type ModelChoice, withDrafting } from "../validate/stages.
 import { demandSuitableModel, reportOf, type ValidatedPlan } from "../validate/validated.js";
 import type { DeviceCounters } from "./device.js";
 import type { Fallback } from "./fallback.js";
+import { Constraints } from "./generation/constraint.js";
 import { generate } from "./generation/generate.js";
 import { type Prompt, Prompter, type Request } from "./generation/prompter.js";
 import { type Reply, startReply } from "./generation/reply.js";
@@ -46,13 +48,22 @@ export class ModelSession implements Session {
   readonly prompter: Prompter;
   readonly #placement: Placement<Seat>;
   readonly #recorder: Recorder | undefined;
-  readonly #host: Host;
   readonly #queue: Queue;
+  readonly #constraints: Constraints;
+  readonly #encoderThread: EncoderThread | undefined;
   #disposal: Promise<void> | undefined;
 
-  constructor(host: Host, prompter: Prompter, placement: Placement<Seat>, recorder: Recorder | undefined) {
-    this.#queue = new Queue(placement.seat.slots.size);
-    this.#host = host;
+  constructor(
+    host: Host,
+    prompter: Prompter,
+    placement: Placement<Seat>,
+    recorder: Recorder | undefined,
+    encoderThread: EncoderThread | undefined,
+  ) {
+    const { size } = placement.seat.slots;
+    this.#queue = new Queue(size);
+    this.#constraints = new Constraints(host, prompter.tokenizer, prompter.vocabularySize, size);
+    this.#encoderThread = encoderThread;
     this.#recorder = recorder;
     this.prompter = prompter;
     this.#placement = placement;
@@ -108,30 +119,38 @@ export class ModelSession implements Session {
 
   dispose(): Promise<void> {
     // A step in flight is waited for: Dawn can crash if its device goes while it runs.
-    this.#disposal ??= this.#queue.addAlone(() => this.#placement.dispose());
+    this.#disposal ??= Promise.all([
+      this.#queue.addAlone(() => this.#placement.dispose()),
+      this.#constraints.close(),
+      this.#encoderThread?.close(),
+    ]).then(() => {});
     return this.#disposal;
   }
 
-  start(request: Request, options: GenerateOptions): Reply {
+  /** Calls of different `client`s take turns, however many one of them has waiting. */
+  start(request: Request, options: GenerateOptions, client?: number): Reply {
     const checkpoint = (): void => {
       options.signal?.throwIfAborted();
-      if (this.#disposal) throw new PlanrunError("disposed", "the model has been disposed");
+      if (this.#disposal) throw disposedError();
     };
     return startReply(async (sink) => {
       checkpoint();
-      const job = { ...this.prompter.prepare(request, options), checkpoint };
+      const text = this.#encoderThread && this.prompter.textOf(request, options);
+      const encoded = text && (await this.#encoderThread?.encode(text, options.signal, client));
+      const job = { ...this.prompter.prepare(request, options, encoded), checkpoint };
       // The caller may change its messages while the reply runs.
       const asked = "messages" in request ? { messages: request.messages.map((message) => ({ ...message })) } : request;
-      const constraint = options.jsonSchema && (await this.prompter.constraintFor(this.#host, job));
+      const constraint =
+        options.jsonSchema && (await this.#constraints.open(options.jsonSchema, job.endTokens, options.signal));
       const [result, trace] = await this.#queue
-        .add(() => generate(this.#placement, { ...job, constraint }, sink), options.signal)
+        .add(() => generate(this.#placement, { ...job, constraint }, sink), options.signal, client)
         .finally(() => constraint?.close());
       return this.#recorder ? { ...result, record: this.#recorder(asked, job, result, trace) } : result;
     }, options.signal);
   }
 }
 
-export interface SessionOptions extends OpenOptions {
+export interface SessionOptions extends OpenOptions, EncoderThreadOptions {
   /** Spares hashing the model, for a caller that will keep no record. */
   readonly unrecorded?: boolean;
   /** Sees the text side before any weight is read, so that a caller can have a bad request refused early. */
@@ -162,6 +181,7 @@ export async function openModelSession(
       prompter,
       placement,
       options.unrecorded ? undefined : await createRecorder(host, plan, model),
+      prompter.encoder && options.startEncoderThread?.(prompter.encoder),
     );
   } catch (error) {
     await placement.dispose();

@@ -1,4 +1,4 @@
-import { type DeviceProfile, PACKED_DOTS } from "./profile.js";
+import { type DeviceProfile, looksIntegrated, PACKED_DOTS } from "./profile.js";
 
 export function isSoftwareAdapter({ info }: GPUAdapter, name = `${info.architecture} ${info.description}`): boolean {
   return info.isFallbackAdapter || /llvmpipe|SwiftShader|Basic Render/i.test(name);
@@ -15,11 +15,13 @@ export function adapterProfile(
     const value = limits[name as keyof GPUSupportedLimits];
     if (typeof value === "number") numbers[name] = Math.min(value, Number.MAX_SAFE_INTEGER);
   }
+  // A browser tells little more than the architecture.
+  const description = `${info.vendor} ${info.device || info.architecture}${info.description && `, ${info.description}`}`;
   return {
     backend: "webgpu",
     device,
-    // A browser tells little more than the architecture.
-    description: `${info.vendor} ${info.device || info.architecture}${info.description && `, ${info.description}`}`,
+    description,
+    ...(device.startsWith("gpu:") && { shared_memory: looksIntegrated(description) }),
     capabilities: { exact_completion: true, transfers: true, collectives: true },
     features: [...features, ...(language.has(PACKED_DOTS) ? [PACKED_DOTS] : [])].sort(),
     limits: numbers,

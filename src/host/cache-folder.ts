@@ -5,7 +5,7 @@ const ABANDONED_MILLISECONDS = 10 * 60_000;
 
 /**
  * Removes a cache's own files, whose names are a digest and `suffix`, until they take at most `most` bytes. Those used
- * longest ago go first, and those in `spared` never. What a killed writer left behind counts too.
+ * longest ago go first, and those in `spared` never. A file that is being written is left to its writer.
  */
 export function trimFolder(
   { cache, disk }: Host,
@@ -20,7 +20,7 @@ export function trimFolder(
   for (const { name, bytes, modified } of cache.list(folder).sort((a, b) => b.modified - a.modified)) {
     if (!own.test(name) || spared.has(name)) continue;
     total += bytes;
-    if (total > most || (name.endsWith(".tmp") && Date.now() - modified > ABANDONED_MILLISECONDS))
+    if (name.endsWith(".tmp") ? Date.now() - modified > ABANDONED_MILLISECONDS : total > most)
       cache.remove(disk.resolve(folder, name));
   }
 }

@@ -63,3 +63,5 @@ export function messageOf(error: unknown): string {
 export function invariant(condition: unknown, message: string): asserts condition {
   if (!condition) throw new PlanrunError("internal", `internal error: ${message}`);
 }
+
+export const disposedError = (): PlanrunError => new PlanrunError("disposed", "the model has been disposed");

@@ -14,3 +14,16 @@ export interface Grammar {
   verify(): Promise<void>;
   close(): void;
 }
+
+/** The bytes of every token, one after another, and where each token's end. */
+export interface VocabularyBytes {
+  readonly bytes: Uint8Array;
+  readonly ends: Uint32Array;
+}
+
+/** The grammars over one vocabulary. */
+export interface Grammars {
+  open(schema: object, signal?: AbortSignal): Promise<Grammar>;
+  /** Frees all that it holds. A grammar that is still open fails. */
+  close(): Promise<void>;
+}

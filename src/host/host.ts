@@ -1,4 +1,4 @@
-import type { Grammar } from "./grammar.js";
+import type { Grammars, VocabularyBytes } from "./grammar.js";
 import type { DeviceProfile } from "./profile.js";
 import type { Launcher } from "./transport.js";
 
@@ -139,6 +139,7 @@ export interface CpuHost {
 
 /** All that the core asks of its surroundings. */
 export interface Host {
+  readonly runtime: "node" | "browser";
   /** planrun's own. */
   readonly version: string;
   /** Differs between any two builds whose code does. */
@@ -158,8 +159,8 @@ export interface Host {
   saveFile(path: string, content: string | Iterable<Uint8Array> | AsyncIterable<Uint8Array>): Promise<void>;
   /** A file that the user named, or nothing if there is none. */
   openFile(path: string): Promise<ByteSource | undefined>;
-  /** For a vocabulary of each token's bytes, which should be the same object each time. */
-  openGrammar?(vocabulary: readonly Uint8Array[], schema: object): Promise<Grammar>;
+  /** `width` is how many replies may be under way at once. */
+  openGrammars?(vocabulary: VocabularyBytes, width: number): Promise<Grammars>;
   /** What started this process as a rank of a job, if anything did. */
   launcher?(): Launcher | undefined;
   gpus(): Promise<GpuInventory>;

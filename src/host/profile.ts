@@ -85,6 +85,9 @@ export const deviceProfileSchema = z
     threads: z.number().int().min(1).max(MAX_THREADS).optional().describe("For the cpu backend: the usable cores."),
     geometries: geometries.optional().describe("Kernel geometries. Absent: the defaults for this kind of device."),
     memory_bytes: byteSize.optional().describe("The device's memory, which WebGPU does not report."),
+    shared_memory: flag.describe(
+      "Its memory is the host's, as on Apple silicon and integrated GPUs. Default: as its description suggests.",
+    ),
     reserved_bytes: byteSize.optional().describe("The part of memory_bytes that a plan may not use."),
   })
   .strict();
@@ -96,6 +99,7 @@ export const profileSchema = z
     $schema: z.string().optional(),
     description: z.string().optional().describe("What the machine is."),
     profile_version: z.literal(PROFILE_VERSION).describe("The version of this format."),
+    runtime: z.enum(["node", "browser"]).optional().describe("Where plans will run. Default: node."),
     host_memory_bytes: byteSize.describe(
       "The memory of the machine, which the cpu backend and software adapters also use.",
     ),
@@ -167,7 +171,21 @@ export function usableBytes({ memory_bytes, reserved_bytes = 0 }: DeviceProfile)
   return memory_bytes === undefined ? undefined : Math.max(0, memory_bytes - reserved_bytes);
 }
 
+/** WebGPU does not say whether a GPU is integrated, but its name mostly does. */
+const INTEGRATED = [
+  /\b(apple|arm|mali|qualcomm|adreno|img-tec|powervr|broadcom|v3d|xclipse|tegra|orin|gb10)\b/i,
+  // Intel's cards are Arc A and B with a number, and the architectures that end in hp or hpg.
+  /\bintel\b(?!.*(\b[ab]\d{2,3}m?\b|hpg?\b|\bdg\d|\bbmg\b|xe.max))/i,
+  // AMD's cards are RX, Pro or Instinct.
+  /\bradeon[ -]?(\(?tm\)?)?[ -](graphics|\d{3}m|80\d0s|vega[ -]\d{1,2}[ -]graphics)\b/i,
+  /\b(raven|picasso|renoir|vangogh|rembrandt|raphael|phoenix|gfx115\d)/i,
+];
+
+export function looksIntegrated(description: string): boolean {
+  return INTEGRATED.some((pattern) => pattern.test(description));
+}
+
 /** Only a hardware GPU may have memory of its own. */
-export function hasOwnMemory({ device }: DeviceSpec): boolean {
-  return device.startsWith("gpu:");
+export function hasOwnMemory({ device, description = "", shared_memory }: DeviceProfile): boolean {
+  return device.startsWith("gpu:") && !(shared_memory ?? looksIntegrated(description));
 }

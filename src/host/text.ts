@@ -1,10 +1,8 @@
-/** Decodes a text file as editors really save it: UTF-8 or UTF-16, with or without a byte order mark. */
+import { getBOMEncoding } from "@exodus/bytes/encoding-browser.js";
+
+/** A text file: UTF-8, or what its byte order mark says. */
 export function decodeText(bytes: Uint8Array): string {
-  const [first, second] = bytes;
-  let encoding = "utf-8";
-  if ((first === 0xff && second === 0xfe) || (first > 0 && second === 0)) encoding = "utf-16le";
-  else if ((first === 0xfe && second === 0xff) || (first === 0 && second > 0)) encoding = "utf-16be";
-  return new TextDecoder(encoding, { fatal: true }).decode(bytes);
+  return new TextDecoder(getBOMEncoding(bytes) ?? "utf-8", { fatal: true }).decode(bytes);
 }
 
 const STRING_COMMENT_OR_TAB = /"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|\/\/[^\n]*|\/\*[\s\S]*?(?:\*\/|$)|\t/g;
@@ -25,6 +23,11 @@ export function jsonComments(text: string): { start: number; end: number; lines:
 /** One line that is safe to print: a control character becomes one visible character, so columns are kept. */
 export function printable(text: string): string {
   return text.replaceAll("\t", " ").replace(/[\p{Cc}\u2028\u2029\u202a-\u202e\u2066-\u2069]/gu, "\uFFFD");
+}
+
+/** As `printable`, for a text whose later lines are indented. No other line break is kept, so none can forge a line of a report. */
+export function printableLines(text: string): string {
+  return text.split("\n  ").map(printable).join("\n  ");
 }
 
 /** Parses a JSON file that a person may have edited: any encoding of `decodeText`, and comments. */
@@ -97,4 +100,11 @@ export function isUrl(text: string): boolean {
 /** A URL without its user, password and query, any of which may be a secret. Other text is left as it is. */
 export function withoutSecrets(text: string): string {
   return isUrl(text) ? text.replace(/\/\/[^/]*@/, "//").replace(/[?#].*$/s, "") : text;
+}
+
+export function bytesOfBase64(encoded: string): Uint8Array {
+  const text = atob(encoded);
+  const bytes = new Uint8Array(text.length);
+  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
+  return bytes;
 }

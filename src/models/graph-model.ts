@@ -35,6 +35,8 @@ export interface GraphModel extends ModelSource {
   readonly open?: OpenGraph;
   /** The dims that were made numbers to build it. */
   readonly fixed?: readonly string[];
+  /** For an encoder: a tensor of the head that it was trained with, which the graph leaves out. */
+  readonly taskHead?: string;
   /** The outputs that the model declares as int64. */
   readonly wideOutputs?: readonly string[];
 }

@@ -1,6 +1,6 @@
 import { isRefusal, PlanrunError } from "../host/errors.js";
 import type { ByteSource, Host, ModelFiles, ModelReference, TransferOptions } from "../host/host.js";
-import { isUrl, quote, withoutSecrets } from "../host/text.js";
+import { bytesOfBase64, isUrl, quote, withoutSecrets } from "../host/text.js";
 import { digestsOf, fileDifference, findLock, type LockedModel, lockKey, readLock } from "./lock.js";
 
 /** A reference, and the folder that it is resolved against. */
@@ -25,13 +25,8 @@ export function lockIdentities(
   ];
 }
 
-function fromBase64(encoded: string | undefined): Uint8Array | undefined {
-  if (encoded === undefined) return undefined;
-  const text = atob(encoded);
-  const bytes = new Uint8Array(text.length);
-  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
-  return bytes;
-}
+const fromBase64 = (encoded: string | undefined): Uint8Array | undefined =>
+  encoded === undefined ? undefined : bytesOfBase64(encoded);
 
 /**
  * A model as its lock describes it. Configs and headers come from the lock itself, so validation needs neither files nor

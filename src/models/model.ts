@@ -6,10 +6,11 @@ import type { GenerationSettings } from "../plan/schema.js";
 import { FileGate } from "./file-gate.js";
 import { readGgufModel } from "./gguf/model.js";
 import { type GraphModel, readGraphModel } from "./graph-model.js";
+import { isGraphModel } from "./kinds.js";
 import { locateWeights } from "./locate.js";
 import { readSafetensorsModel } from "./safetensors-model.js";
 import type { WeightFile } from "./stored.js";
-import type { Tokenizer } from "./tokenizer.js";
+import type { Tokenizer } from "./text/tokenizer.js";
 import type { CheckpointLayout, WeightCatalog } from "./weights.js";
 
 /** How the model's own files say that it should generate. */
@@ -17,6 +18,8 @@ export interface ModelDefaults {
   readonly settings: GenerationSettings;
   readonly samples: boolean;
   readonly endTokens: readonly number[];
+  /** Keys that would change what transformers generates, and that planrun has no setting for. */
+  readonly unapplied?: readonly string[];
 }
 
 /** The files of a model of any kind. */
@@ -30,6 +33,8 @@ export interface ModelSource {
   readonly chosenFile?: string;
   /** The other files that decide what it does, whether or not it has them. */
   readonly otherFiles: readonly string[];
+  /** Refuses what the headers could not show. It is for once the weights are at hand. */
+  checkWeights?(): Promise<void>;
 }
 
 /** A checkpoint whose config and tensor headers have been read and checked, and none of its weights. */
@@ -72,7 +77,17 @@ export async function modelFrom(given: ModelFiles, gate = new FileGate()): Promi
     format === "onnx"
       ? (await import("./onnx/model.js")).readOnnxModel
       : { graph: readGraphModel, gguf: readGgufModel, safetensors: readSafetensorsModel }[format];
-  return { ...(await read(files, name)), gate };
+  const model = { ...(await read(files, name)), gate };
+  if (isGraphModel(model)) return model;
+  // Validation and loading both ask for it, and a large one takes a second to build.
+  let tokenizer: Tokenizer | undefined;
+  return {
+    ...model,
+    async readTokenizer() {
+      tokenizer ??= await model.readTokenizer();
+      return tokenizer;
+    },
+  };
 }
 
 /** What loading the model would still have to download. */

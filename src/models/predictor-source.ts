@@ -3,16 +3,22 @@ import type { ModelFiles } from "../host/host.js";
 import { readGgufCheckpoint } from "./gguf/files.js";
 import { ggufCatalogOf } from "./gguf/model.js";
 import { locateWeights } from "./locate.js";
-import type { Model } from "./model.js";
-import { catalogOf, readNamed } from "./safetensors-model.js";
+import type { Model, ModelSource } from "./model.js";
+import { catalogOf, INDEX_SUFFIX, readNamed } from "./safetensors-model.js";
+import type { WeightCatalog } from "./weights.js";
 
-/** A model with the predictor of another checkpoint, which needs no config of its own. */
-export async function withPredictorFrom(model: Model, given: ModelFiles): Promise<Model> {
-  const files = model.gate?.around(given) ?? given;
+/** A checkpoint that holds a predictor, and so needs no config of its own. */
+export async function readPredictorSource(files: ModelFiles): Promise<{ source: ModelSource; heads: WeightCatalog }> {
   const { name, format } = await locateWeights(files);
   const checkpoint = format === "gguf" ? await readGgufCheckpoint(files, name) : await readNamed(files, name);
   if (!checkpoint) throw new PlanrunError("model_not_found", `${files.label} has no file ${name}`);
   const heads = format === "gguf" ? ggufCatalogOf(checkpoint) : catalogOf(checkpoint);
-  const predictorSource = { files, params: heads.params, weightFiles: checkpoint.weightFiles, otherFiles: [] };
-  return { ...model, ...model.withPredictor(heads), predictorSource };
+  const otherFiles = name.endsWith(INDEX_SUFFIX) ? [name] : [];
+  return { heads, source: { files, params: heads.params, weightFiles: checkpoint.weightFiles, otherFiles } };
+}
+
+/** A model with the predictor of another checkpoint. */
+export async function withPredictorFrom(model: Model, given: ModelFiles): Promise<Model> {
+  const { source, heads } = await readPredictorSource(model.gate?.around(given) ?? given);
+  return { ...model, ...model.withPredictor(heads), predictorSource: source };
 }

@@ -2,16 +2,17 @@ import { z } from "zod/v3";
 import { PlanrunError } from "../host/errors.js";
 import type { ModelFiles } from "../host/host.js";
 import { quote } from "../host/text.js";
-import { generationSchema } from "../plan/schema.js";
-import { configureBert, isBert } from "./encoder/bert.js";
+import { configureBert, isBert, TASK_HEAD } from "./encoder/bert.js";
 import { ENCODER_FILES } from "./encoder/settings.js";
 import { familyOf } from "./families/index.js";
+import { readDefaults } from "./generation-config.js";
 import type { GraphModel } from "./graph-model.js";
 import { type Json, parseWith, readJson } from "./json.js";
-import type { Model, ModelDefaults } from "./model.js";
+import type { Model } from "./model.js";
 import { readSafetensorsHeader } from "./safetensors.js";
 import { type Checkpoint, FLOAT_ENCODINGS, type StoredTensor, type WeightFile } from "./stored.js";
-import { readTokenizer, TOKENIZER_FILES } from "./tokenizer.js";
+import { readTokenizer, TOKENIZER_FILES } from "./text/tokenizer.js";
+import { refuseUntakenSafetensors } from "./untaken.js";
 import { predictorReader, WeightCatalog } from "./weights.js";
 
 export const INDEX_SUFFIX = ".safetensors.index.json";
@@ -51,35 +52,6 @@ export async function readNamed(files: ModelFiles, name: string): Promise<Checkp
   return { tensors, weightFiles: [{ name, size: source.size, headerBytes }] };
 }
 
-const endTokensSchema = z.object({ eos_token_id: z.union([z.number().int(), z.array(z.number().int())]).default([]) });
-
-const { temperature, top_k, top_p, min_p, repetition_penalty, max_tokens, stop } = generationSchema.shape;
-const generationConfigSchema = z.object({
-  do_sample: z.boolean().default(false),
-  temperature,
-  // Some checkpoints write -1 for "off".
-  top_k: z.preprocess((value) => (value === -1 ? 0 : value), top_k),
-  top_p,
-  min_p,
-  repetition_penalty,
-  max_new_tokens: max_tokens,
-  stop_strings: stop,
-});
-
-function readDefaults(configs: readonly Json[], generation: Json): ModelDefaults {
-  const name = "generation_config.json";
-  const { do_sample, max_new_tokens, stop_strings, ...sampling } = parseWith(generationConfigSchema, generation, name);
-  const ends = [
-    parseWith(endTokensSchema, generation, name),
-    ...configs.map((config) => parseWith(endTokensSchema, config, "config.json")),
-  ];
-  return {
-    settings: { ...sampling, max_tokens: max_new_tokens, stop: stop_strings },
-    samples: do_sample,
-    endTokens: [...new Set(ends.flatMap(({ eos_token_id }) => eos_token_id))],
-  };
-}
-
 async function demandCheckpoint(files: ModelFiles, name: string): Promise<Checkpoint> {
   const checkpoint = await readNamed(files, name);
   if (checkpoint) return checkpoint;
@@ -90,9 +62,12 @@ async function readEncoder(files: ModelFiles, name: string, config: Json): Promi
   const build = configureBert(config);
   const checkpoint = await demandCheckpoint(files, name);
   const weights = catalogOf(checkpoint);
+  const graph = build(weights);
+  refuseUntakenSafetensors(weights, files.label);
   return {
     files,
-    graph: build(weights),
+    graph,
+    taskHead: weights.untaken().find((tensor) => TASK_HEAD.test(tensor)),
     params: weights.params,
     weightFiles: checkpoint.weightFiles,
     chosenFile: files.chosenFile,
@@ -108,12 +83,15 @@ export async function readSafetensorsModel(files: ModelFiles, name: string): Pro
   if (isBert(config)) return readEncoder(files, name, config);
   const { family, text } = familyOf(config);
   const build = family.configure(text, text === config ? configName : `${configName}, text_config`);
-  const defaults = readDefaults([config, text], (await readJson(files, "generation_config.json")) ?? {});
+  const defaults = readDefaults([config, text], await readJson(files, "generation_config.json"));
   const checkpoint = await demandCheckpoint(files, name);
   const weights = catalogOf(checkpoint);
+  const graph = build(weights);
+  refuseUntakenSafetensors(weights, files.label);
   return {
     files,
-    graph: build(weights),
+    graph,
+    checkWeights: () => weights.checkTiedHead(),
     params: weights.params,
     layout: weights.layout,
     weightFiles: checkpoint.weightFiles,

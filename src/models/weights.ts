@@ -1,5 +1,7 @@
 import type { Axis, Projection, Weight } from "../graph/blocks.js";
+import { elementReader } from "../graph/codec.js";
 import { formatShape, sameShape } from "../graph/dim.js";
+import { matrixOf } from "../graph/format.js";
 import type { LazyParam } from "../graph/param.js";
 import { PlanrunError } from "../host/errors.js";
 import { quote } from "../host/text.js";
@@ -43,6 +45,8 @@ export type CheckpointLayout = ReadonlyMap<
 >;
 type Restore = (values: Float32Array, tensor: Float32Array) => void;
 
+const SAMPLED_ROWS = 16;
+
 /** A family takes its weights from here. Each is checked against the config, and becomes a lazy param. */
 export class WeightCatalog {
   readonly params = new Map<string, LazyParam>();
@@ -50,6 +54,8 @@ export class WeightCatalog {
   readonly isGguf: boolean;
   readonly #tensors: ReadonlyMap<string, StoredTensor>;
   readonly #kind: CheckpointKind;
+  /** A head that the config ties to the embedding, and that the checkpoint holds all the same. */
+  #spareHead: { readonly head: string; readonly embedding: string } | undefined;
 
   constructor(tensors: ReadonlyMap<string, StoredTensor>, kind: CheckpointKind) {
     this.#tensors = tensors;
@@ -62,7 +68,30 @@ export class WeightCatalog {
   }
 
   untaken(): string[] {
-    return [...this.#tensors.keys()].filter((name) => !this.layout.has(name));
+    return [...this.#tensors.keys()].filter((name) => !this.layout.has(name) && name !== this.#spareHead?.head);
+  }
+
+  /** transformers unties a head that differs from the embedding. One that was trained apart differs throughout, so a few rows tell. */
+  async checkTiedHead(): Promise<void> {
+    if (!this.#spareHead) return;
+    const { head, embedding } = this.#spareHead;
+    const { shape } = this.params.get(embedding) as LazyParam;
+    const [rows, columns] = shape;
+    const rowOf = async (name: string, row: number): Promise<number[]> => {
+      const { source, offset, encoding } = this.#tensors.get(name) as Required<StoredTensor>;
+      const bytes = new Uint8Array(columns * encoding.blockBytes);
+      await source.read(offset + row * bytes.length, bytes);
+      const read = elementReader(matrixOf(encoding.format, [1, columns]), bytes);
+      return Array.from({ length: columns }, (_, column) => read(column));
+    };
+    for (let sample = 0; sample < SAMPLED_ROWS; sample++) {
+      const row = Math.round((sample * (rows - 1)) / (SAMPLED_ROWS - 1));
+      if (String(await rowOf(head, row)) === String(await rowOf(embedding, row))) continue;
+      const message = `${this.#kind.configName} ties the head to the embedding, and the tensor ${quote(head)} differs from it`;
+      throw new PlanrunError("model_corrupt", message, {
+        hint: "set tie_word_embeddings to false, to use that tensor",
+      });
+    }
   }
 
   /** The first of these that the checkpoint's names carry. A base model's carry none. */
@@ -116,9 +145,14 @@ export class WeightCatalog {
     return hasBias ? { weight, bias: this.take(`${name}.bias`, [outputs], { part: view.part }) } : { weight };
   }
 
-  /** The embedding and the head. If they are tied, a checkpoint may hold either name, and the embedding's wins. */
+  /** The embedding and the head. If they are tied, a checkpoint may hold either name, or both. */
   embeddingAndHead(embedding: string, head: string, extents: readonly Extent[], tied: boolean): [Weight, Weight] {
     const tokens = this.take(tied && !this.has(embedding) && this.has(head) ? head : embedding, extents);
+    if (tied && tokens.name !== head && this.has(head)) {
+      this.#find(head, tokens.shape);
+      this.layout.delete(head);
+      this.#spareHead = { head, embedding };
+    }
     return [tokens, tied ? tokens : this.take(head, extents)];
   }
 

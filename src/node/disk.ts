@@ -4,9 +4,11 @@ import { PlanrunError } from "../host/errors.js";
 import type { Disk } from "../host/host.js";
 import { formatBytes } from "../host/text.js";
 import { unreadable } from "./files.js";
+import { noteInput } from "./inputs.js";
 
 /** Reads to the end, which for a pipe is not known beforehand. */
 function read(path: string, maxBytes: number): Uint8Array {
+  noteInput(path);
   let file: number | undefined;
   try {
     file = openSync(path, "r");

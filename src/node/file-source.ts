@@ -3,6 +3,7 @@ import { promisify } from "node:util";
 import { PlanrunError } from "../host/errors.js";
 import type { ByteSource } from "../host/host.js";
 import { statIfPresent, unreadable } from "./files.js";
+import { noteInput } from "./inputs.js";
 
 const readAt = promisify(read);
 /** Node reads less than 2 GiB at once. */
@@ -17,6 +18,7 @@ export async function openFileSource(
   name: string,
   { mayBeTouched = false } = {},
 ): Promise<ByteSource | undefined> {
+  noteInput(path);
   const first = await statIfPresent(path);
   if (!first) return undefined;
   const changed = (): PlanrunError => new PlanrunError("model_corrupt", `${name} changed while it was being read`);

@@ -1,4 +1,4 @@
-import { chmod, mkdir, realpath, rename, rm, stat, writeFile } from "node:fs/promises";
+import { chmod, link, mkdir, realpath, rename, rm, stat, writeFile } from "node:fs/promises";
 import { dirname } from "node:path";
 import { messageOf, PlanrunError } from "../host/errors.js";
 
@@ -37,13 +37,24 @@ export function temporaryBeside(path: string): string {
   return `${path}.${crypto.randomUUID()}.tmp`;
 }
 
+/** Gives a finished file its name. A whole copy that another process finished first stays, since a load may be reading it. */
+export async function publish(finished: string, path: string, size: number): Promise<void> {
+  // A link never replaces a file.
+  await link(finished, path).catch(() => {});
+  await ((await statIfPresent(path))?.size === size ? rm(finished) : rename(finished, path));
+}
+
 /** Makes `path` through a temporary name beside it, so that no reader sees it half made. */
-export async function replaceAtomically(path: string, create: (temporary: string) => Promise<void>): Promise<void> {
+export async function replaceAtomically(
+  path: string,
+  create: (temporary: string) => Promise<void>,
+  place: (temporary: string, path: string) => Promise<void> = rename,
+): Promise<void> {
   const temporary = temporaryBeside(path);
   await mkdir(dirname(path), { recursive: true });
   try {
     await create(temporary);
-    await rename(temporary, path);
+    await place(temporary, path);
   } finally {
     await rm(temporary, { force: true });
   }
@@ -53,18 +64,22 @@ export function writeAtomically(path: string, data: string | Uint8Array): Promis
   return replaceAtomically(path, (temporary) => writeFile(temporary, data));
 }
 
-/** Writes a file that the user named. One that exists keeps its permissions, and a link stays a link. */
+/** The permissions of a file that holds prompts or inputs. */
+export const PRIVATE = 0o600;
+
+/** Writes a file that the user named. One that exists keeps its permissions, as far as `mode` allows, and a link stays a link. */
 export async function saveFile(
   path: string,
   text: string | Iterable<Uint8Array> | AsyncIterable<Uint8Array>,
+  mode?: number,
 ): Promise<void> {
   try {
     const existing = await statIfPresent(path);
     // A device or a pipe, such as /dev/stdout, can only be written to.
     if (existing && !existing.isFile()) return await writeFile(path, text);
     await replaceAtomically(existing ? await realpath(path) : path, async (temporary) => {
-      await writeFile(temporary, text);
-      if (existing) await chmod(temporary, existing.mode);
+      await writeFile(temporary, text, { mode: existing ? PRIVATE : mode });
+      if (existing) await chmod(temporary, existing.mode & (mode ?? existing.mode));
     });
   } catch (cause) {
     throw new PlanrunError("file_unwritable", `${path} cannot be written: ${reasonOf(cause)}`, { cause });

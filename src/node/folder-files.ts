@@ -5,9 +5,11 @@ import { containedName, MAX_SMALL_FILE_BYTES } from "../host/model-names.js";
 import { nodeDisk } from "./disk.js";
 import { openFileSource } from "./file-source.js";
 import { statIfPresent } from "./files.js";
+import { noteInput } from "./inputs.js";
 
 export function folderFiles(folder: string, chosenFile?: string): ModelFiles {
-  const pathOf = (name: string): string => join(folder, containedName(name));
+  // A file that a model is asked for is an input even while it is absent: to make it would change the model.
+  const pathOf = (name: string): string => noteInput(join(folder, containedName(name)));
   return {
     label: folder,
     origin: { source: folder },

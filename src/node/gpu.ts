@@ -16,13 +16,25 @@ const ADVICE =
     ? `For a GPU, install its Vulkan driver. With no GPU, use cpu/cpu:0; or for a software adapter, run \`bash ${INSTALL_SCRIPT}\``
     : "Install or update the GPU's driver";
 
+/** What Dawn's prebuilt library needs of each system. The loader's own error names only a symbol or a file. */
+const NEEDS: Partial<Record<NodeJS.Platform, string>> = {
+  darwin: "macOS 26, for which it is built; before macOS 15 it cannot load",
+  linux: "glibc 2.34 or later, which Alpine lacks",
+  win32: "the Microsoft Visual C++ Redistributable",
+};
+
+export function loaderAdvice(error: unknown, platform = process.platform): string {
+  const needs = NEEDS[platform] ?? "Linux, macOS or Windows";
+  return `The webgpu package did not load. It needs ${needs}; cpu/cpu:0 works without it. The loader said: ${messageOf(error).split("\n")[0]}`;
+}
+
 async function discover(): Promise<GpuInventory> {
   const quietly = await prepareVulkan();
   let create: (options: string[]) => GPU;
   try {
     ({ create } = await import("webgpu"));
   } catch (error) {
-    return { adapters: [], advice: `The webgpu package did not load: ${messageOf(error)}` };
+    return { adapters: [], advice: loaderAdvice(error) };
   }
   const requester = (name: string): (() => Promise<GPUAdapter | null>) => {
     // Dawn would round timestamps to 65 microseconds, which is longer than most kernels take.

@@ -15,6 +15,7 @@ import { buildId, VERSION } from "./package.js";
 readBasesFrom(nodeDisk);
 
 export const nodeHost: Host = {
+  runtime: "node",
   version: VERSION,
   build: buildId,
   memoryBytes: Math.min(totalmem(), process.constrainedMemory() || Number.POSITIVE_INFINITY),
@@ -26,7 +27,7 @@ export const nodeHost: Host = {
   saveFile,
   openFile: (path) => openFileSource(path, path),
   launcher,
-  openGrammar: async (vocabulary, schema) => (await import("./grammar/client.js")).openGrammar(vocabulary, schema),
+  openGrammars: async (vocabulary, width) => new (await import("./grammar/pool.js")).GrammarPool(vocabulary, width),
   gpus,
   awaitGpu,
   yieldToEventLoop: () => setImmediate(),

@@ -1,5 +1,5 @@
 import { PlanrunError } from "../host/errors.js";
-import { printable } from "../host/text.js";
+import { printable, printableLines } from "../host/text.js";
 import { type DiagnosticCode, isDiagnosticCode } from "./codes.js";
 
 export type Path = readonly (string | number)[];
@@ -78,7 +78,7 @@ export function formatDiagnostic(diagnostic: Diagnostic, paint: Painter = (_, te
   const { file, line, column, severity, code, message, hint, excerpt } = diagnostic;
   const gutter = " ".repeat(String(line).length + 1);
   const lines = [
-    `${printable(file)}:${line}:${column}: ${paint(severity, `${severity}[${code}]`)}: ${printable(message)}`,
+    `${printable(file)}:${line}:${column}: ${paint(severity, `${severity}[${code}]`)}: ${printableLines(message)}`,
   ];
   if (excerpt) {
     const underline = paint(severity, "^".repeat(Math.max(1, excerpt.length)));

@@ -70,6 +70,19 @@ function* arenaAlignment({ compile }: Partial<PlanData>): Iterable<Finding> {
   }
 }
 
+/** Rounding to the nearest level, with no calibration, leaves little of a model below this. */
+const LEAST_SOUND_BITS = 4;
+
+function* fewBits({ weight_transformation: stated }: Partial<PlanData>): Iterable<Finding> {
+  if (stated?.mode === "affine" && stated.bits < LEAST_SOUND_BITS)
+    yield warning(
+      "few_bits",
+      ["weight_transformation", "bits"],
+      `at ${stated.bits} bits most models answer nonsense`,
+      "measure it with planrun perplexity --compare, or use a smaller model",
+    );
+}
+
 function* idleCache({ compile }: Partial<PlanData>): Iterable<Finding> {
   if (compile?.cache_directory !== undefined && compile.mode !== "aot")
     yield warning(
@@ -157,6 +170,7 @@ const RULES: readonly Rule[] = [
   predictionSource,
   rankCount,
   arenaAlignment,
+  fewBits,
   idleCache,
   idleLookahead,
   knownBackends,

@@ -35,7 +35,7 @@ export async function choose(
       const plan = await openPlan(host.disk, given, options.profile);
       const validated = brand(
         plan,
-        await runStages(host, plan, { ...options, profile: options.profile ?? "local", model: options.model ?? true }),
+        await runStages(host, plan, { ...options, profile: options.profile ?? "local", model: options.model || true }),
       );
       const { memory, download_bytes } = await explain(validated);
       return {

@@ -49,8 +49,8 @@ export function transformationOf({ bits, group }: Pick<Compromise, "bits" | "gro
 
 /**
  * From the least given up to the most: a smaller prefill chunk, context down to 2048 and weights down to 4 bits; a cache
- * of experts; context down to 512; layers from the disk; and only then fewer bits, which cost far more quality, and the
- * rest of the context. A checkpoint that is quantized already keeps its weights.
+ * of experts; context down to 512; layers from the disk; and the rest of the context. Fewer bits would cost
+ * the answers their sense. A checkpoint that is quantized already keeps its weights.
  */
 export function compromises(graph: HirModule, fullContext: number): Compromise[] {
   const cachesExperts = graph.blocks.some(({ kind }) => kind === "experts");
@@ -60,9 +60,8 @@ export function compromises(graph: HirModule, fullContext: number): Compromise[]
     ...(cachesExperts ? ([[[4], USEFUL_CONTEXT, 32, { cachesExperts }]] as const) : []),
     [[4], USEFUL_CONTEXT / 4, 32, { cachesExperts }],
     [[4], USEFUL_CONTEXT / 4, 32, streams],
-    [[3, 2], USEFUL_CONTEXT / 4, 32, {}],
-    [[4, 2], LEAST_CONTEXT, 1, {}],
-    [[4, 2], LEAST_CONTEXT, 1, streams],
+    [[4], LEAST_CONTEXT, 1, { cachesExperts }],
+    [[4], LEAST_CONTEXT, 1, streams],
   ] as const;
   const isQuantized = graph.blocks.flatMap(weightsOf).some(({ format }) => isPacked(format));
   return rounds.flatMap(([widths, leastContext, leastChunk, tiers]) =>

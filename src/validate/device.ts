@@ -34,7 +34,7 @@ export function misspeltDevice({ spec, path }: PlacedDevice, machine: Machine | 
   ];
 }
 
-function unknownBackend({ spec: { backend }, path }: PlacedDevice, present: string): Finding {
+export function unknownBackend({ spec: { backend }, path }: PlacedDevice, present: string): Finding {
   return fault(
     "unknown_backend",
     [...path, "backend"],

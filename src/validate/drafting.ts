@@ -1,5 +1,5 @@
 import { PlanrunError } from "../host/errors.js";
-import type { Host } from "../host/host.js";
+import type { Host, ModelFiles, ModelReference } from "../host/host.js";
 import { quote } from "../host/text.js";
 import { demandLanguageModel } from "../models/kinds.js";
 import { openLocked } from "../models/locked-files.js";
@@ -47,9 +47,13 @@ export async function attachDrafting(
       : prediction_source
         ? ["prediction_source"]
         : ["drafting", "mode"];
+  const open = (reference: ModelReference): Promise<ModelFiles> =>
+    options.locked
+      ? openLocked(host, base, { reference, base }, undefined, options)
+      : host.openModel(reference, base, options);
   try {
     if (drafting.mode === "embedded") {
-      const source = prediction_source && (await host.openModel({ source: prediction_source }, base, options));
+      const source = prediction_source && (await open({ source: prediction_source }));
       const whole = source ? await withPredictorFrom(model, source) : { ...model, ...model.withPredictor() };
       const message = `${(source || model.files).label} has no multi-token-prediction layer for this model`;
       return {
@@ -60,10 +64,7 @@ export async function attachDrafting(
       };
     }
     if (drafting.mode !== "external") return { model, findings: [] };
-    const named = { reference: referenceOf(drafting.model), base };
-    const files = await (options.locked
-      ? openLocked(host, base, named, undefined, options)
-      : host.openModel(named.reference, base, options));
+    const files = await open(referenceOf(drafting.model));
     const drafter = demandLanguageModel(await modelFrom(files, model.gate));
     const mismatch = await vocabularyFault(model, drafter);
     const findings = mismatch

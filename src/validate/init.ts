@@ -33,21 +33,23 @@ export interface InitOptions extends ModelOptions {
   readonly memory?: number;
 }
 
+const specOf = ({ backend, device }: DeviceProfile): DeviceSpec => ({ backend, device });
+
 function documentOf(
   model: string,
-  device: DeviceSpec,
+  profile: DeviceProfile,
   { bits, group, context, chunk, cachesExperts }: Compromise,
   memory: number | undefined,
 ): PlanDocument {
   return {
     schema_version: SCHEMA_VERSION,
     model,
-    device,
+    device: specOf(profile),
     fallback: undefined,
     residency: undefined,
     weight_transformation: transformationOf({ bits, group }),
     // Where the device's memory is the host's, a second copy would only take room from the system's file cache.
-    expert_cache: cachesExperts ? (hasOwnMemory(device) ? {} : { host_budget_bytes: 0 }) : undefined,
+    expert_cache: cachesExperts ? (hasOwnMemory(profile) ? {} : { host_budget_bytes: 0 }) : undefined,
     prepared_checkpoint_cache: undefined,
     limits: { context_tokens: context, prefill_chunk_tokens: Math.min(chunk, context), device_memory_bytes: memory },
   };
@@ -79,7 +81,8 @@ function withLayerStream(document: PlanDocument, room: number, machine: Machine,
   );
   const heaviest = Math.max(...(program.streaming?.units.map(({ bytes }) => bytes) ?? [0]));
   const host = Math.floor(machine.profile.host_memory_bytes / 2);
-  const ring = hasOwnMemory(document.device) && host >= 2 * heaviest ? 2 : 0;
+  const ring =
+    hasOwnMemory(findDevice(machine.profile, document.device) as DeviceProfile) && host >= 2 * heaviest ? 2 : 0;
   return {
     ...document,
     residency: {
@@ -142,24 +145,22 @@ export async function initPlan(host: Host, options: InitOptions): Promise<string
   const { profile = "local", memory } = options;
   const blank = ExecutionPlan.fullyResident({ backend: "cpu", device: "cpu:0" });
   const model = await demandModel(host, blank, options.model, options);
-  const machine =
+  const machine: Machine =
     profile === "local" ? await thisMachine(host, [{ backend: "webgpu" }]) : { profile: givenProfile(host, profile) };
   // The plan may be saved anywhere, so a path in it must not depend on the working directory.
   const onDisk = host.disk.resolve(undefined, options.model);
   const source = host.disk.exists(onDisk) ? onDisk : options.model;
   const fullContext = contextTokensOf(internalsOf(blank).data, model.graph);
-  const specOf = ({ backend, device }: DeviceProfile): DeviceSpec => ({ backend, device });
   const devices = machine.profile.devices
     .filter(({ backend }) => backend !== "reference")
-    .sort((a, b) => estimateSeconds(a) - estimateSeconds(b))
-    .map(specOf);
+    .sort((a, b) => estimateSeconds(a) - estimateSeconds(b));
 
   const ladder = compromises(model.graph, fullContext);
   const reasons: string[] = [];
   for (const [index, device] of devices.entries()) {
     const room = Math.min(
       memory ?? Number.POSITIVE_INFINITY,
-      usableBytes(findDevice(machine.profile, device) as DeviceProfile) ?? Number.POSITIVE_INFINITY,
+      usableBytes(device) ?? Number.POSITIVE_INFINITY,
       hasOwnMemory(device) ? Number.POSITIVE_INFINITY : machine.profile.host_memory_bytes,
     );
     let reason = "";
@@ -171,11 +172,21 @@ export async function initPlan(host: Host, options: InitOptions): Promise<string
       const candidate = attempt(document, machine, model);
       const { program } = candidate;
       if (program && candidate.findings.length === 0) {
-        const spare = devices.slice(index + 1).find(({ backend }) => backend === "cpu");
+        const spare = devices
+          .slice(index + 1)
+          .map(specOf)
+          .find(({ backend }) => backend === "cpu");
         const fallback =
           spare && attempt({ ...document, device: spare }, machine, model).findings.length === 0 ? [spare] : undefined;
         return yamlOf(
-          { document: { ...withPreparedCache(document, program, model), fallback }, compromise, program },
+          {
+            document: {
+              ...(machine.profile.runtime === "browser" ? document : withPreparedCache(document, program, model)),
+              fallback,
+            },
+            compromise,
+            program,
+          },
           fullContext,
           profile === "local" ? "on this machine" : "in the profile",
         );

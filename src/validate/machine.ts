@@ -105,10 +105,16 @@ export async function thisMachine(
       geometries,
       memory_bytes = device.memory_bytes,
       reserved_bytes,
+      shared_memory = device.shared_memory,
     } = (stated && findDevice(stated, device)) ?? device;
-    return [{ ...device, geometries, memory_bytes, reserved_bytes }];
+    return [{ ...device, geometries, memory_bytes, reserved_bytes, shared_memory }];
   });
-  const profile: Profile = { profile_version: PROFILE_VERSION, host_memory_bytes: host.memoryBytes, devices };
+  const profile: Profile = {
+    profile_version: PROFILE_VERSION,
+    runtime: host.runtime,
+    host_memory_bytes: host.memoryBytes,
+    devices,
+  };
   const steering = wanted.some(({ backend }) => backend === "auto") ? readSteering(host, profile) : undefined;
   return { profile, absences: found.filter((device) => "reason" in device), steering, launch: host.launcher?.() };
 }

@@ -1,15 +1,10 @@
 import { type HirModule, weightsOf } from "../graph/blocks.js";
 import { formatName, isPacked, sameFormat } from "../graph/format.js";
 import { isRefusal } from "../host/errors.js";
-import type { Host } from "../host/host.js";
 import { type DeviceProfile, deviceName, hasOwnMemory, type Profile, usableBytes } from "../host/profile.js";
 import { formatBytes, nearest, quote } from "../host/text.js";
-import { templateText } from "../models/tokenizer.js";
 import { type Finding, fault, faultOf, type Path } from "../plan/diagnostic.js";
-import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
-import { isInlineTemplate } from "../plan/layers.js";
 import type { PlanData } from "../plan/schema.js";
-import { MAX_PLAN_BYTES } from "../plan/source.js";
 import { hostBytes } from "../planner/host-memory.js";
 import { activationNames } from "../planner/lower/blocks.js";
 import { type GraphJob, GraphPlanner } from "../planner/plan-graph.js";
@@ -63,28 +58,13 @@ export function checkModel(plan: PlanData, model: Workload): Finding[] {
       ...fault("no_experts", ["expert_cache"], "the model has no routed experts to cache", "remove it"),
       atKey: true,
     });
+  if ((limits.context_tokens ?? model.contextTokens) < 2)
+    findings.push(
+      fault("context_too_short", ["limits", "context_tokens"], "a context of 1 token cannot hold a prompt and a reply"),
+    );
   if (limits.context_tokens === undefined || limits.context_tokens <= model.contextTokens) return findings;
   const message = `limits.context_tokens is ${limits.context_tokens}, and the model's context is ${model.contextTokens} tokens`;
   return [fault("context_too_long", ["limits", "context_tokens"], message), ...findings];
-}
-
-/** The text of the chat template that a plan states, if it states one. */
-export function statedChatTemplate({ disk }: Host, plan: ExecutionPlan): string | undefined {
-  const { data, base } = internalsOf(plan);
-  const stated = data.generation.chat_template;
-  return stated === undefined || isInlineTemplate(stated)
-    ? stated
-    : templateText(stated, disk.read(disk.resolve(base, stated), MAX_PLAN_BYTES));
-}
-
-export async function checkTemplate(host: Host, plan: ExecutionPlan): Promise<Finding[]> {
-  try {
-    const template = statedChatTemplate(host, plan);
-    if (template !== undefined) (await import("../models/chat.js")).checkTemplate(template);
-    return [];
-  } catch (error) {
-    return [faultOf(error, ["generation", "chat_template"])];
-  }
 }
 
 export function checkBudgets(

@@ -1,21 +1,32 @@
-import type { PlanrunError } from "../host/errors.js";
+import { PlanrunError } from "../host/errors.js";
 import type { Host, ModelReference, TransferOptions } from "../host/host.js";
 import { PROFILE_VERSION, type Profile } from "../host/profile.js";
 import { quote } from "../host/text.js";
 import type { GraphModel } from "../models/graph-model.js";
 import { demandLanguageModel, isGraphModel } from "../models/kinds.js";
 import type { Model } from "../models/model.js";
-import { type Diagnostic, type Finding, fault, faultOf, isError, PlanError, warning } from "../plan/diagnostic.js";
+import { BACKENDS } from "../plan/device-names.js";
+import {
+  type Diagnostic,
+  type Finding,
+  fault,
+  faultOf,
+  isError,
+  type Path,
+  PlanError,
+  warning,
+} from "../plan/diagnostic.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import { parseProfile, readProfileFile } from "../plan/files.js";
 import type { PlanData } from "../plan/schema.js";
-import { namedDevices, type PlacedDevice } from "../plan/structure.js";
+import { deviceChain, namedDevices, type PlacedDevice } from "../plan/structure.js";
 import { HostedAotCache } from "../planner/aot-cache.js";
 import { candidates, chooseDevice, type DeviceChoice, judge } from "./chain.js";
-import { misspeltDevice } from "./device.js";
+import { misspeltDevice, unknownBackend } from "./device.js";
 import { type Machine, thisMachine } from "./machine.js";
-import { checkModel, checkTemplate, type Workload } from "./model.js";
+import { checkModel, type Workload } from "./model.js";
 import { checkWorld } from "./ranks.js";
+import { checkRuntime } from "./runtime.js";
 
 export type Stage = "structure" | "device" | "model";
 
@@ -33,8 +44,10 @@ export interface ModelOptions extends TransferOptions {
 export interface StageOptions extends ModelOptions {
   /** Default: the plan's `device_profile`; without one the device stage is left out. */
   readonly profile?: ProfileChoice;
-  /** Without it the model stage is left out. */
-  readonly model?: ModelChoice;
+  /** Default: the plan's own, if it names one. `false` leaves the model stage out. */
+  readonly model?: ModelChoice | false;
+  /** For a caller with many plans, so that each model is read once. */
+  readonly opened?: Map<string, Promise<Model | GraphModel | undefined>>;
 }
 
 export interface Report {
@@ -120,9 +133,16 @@ export const NO_MODEL = fault(
   "add a model key, or give one with --model",
 );
 
-/** With no profile, budgets are checked on the plan's first device, at the limits that WebGPU guarantees. */
+const isOfChain = ([key]: Path): boolean => key === "device" || key === "fallback";
+
+/** With no profile, budgets are checked on the first device of the chain that planrun could have, at the limits that WebGPU guarantees. */
 function checkOnAssumedDevice(plan: PlanData, workload: Workload): readonly Finding[] {
-  const spec = plan.device.backend === "auto" ? { backend: "webgpu", device: "gpu:0" } : plan.device;
+  const first = deviceChain(plan).find(({ spec }) => BACKENDS.includes(spec.backend));
+  const foreign = namedDevices(plan).filter(
+    ({ spec, path }) => !BACKENDS.includes(spec.backend) && !(first && isOfChain(path)),
+  );
+  if (!first || foreign.length > 0) return foreign.map((placed) => unknownBackend(placed, ""));
+  const spec = first.spec.backend === "auto" ? { backend: "webgpu", device: "gpu:0" } : first.spec;
   const device = { ...spec, capabilities: {}, features: [], limits: {} };
   const profile: Profile = {
     profile_version: PROFILE_VERSION,
@@ -130,10 +150,22 @@ function checkOnAssumedDevice(plan: PlanData, workload: Workload): readonly Find
     devices: [device, ...namedDevices(plan).map((named) => ({ ...device, ...named.spec }))],
   };
   const assume = (_: PlanData, placed: PlacedDevice) => ({ profile: { ...device, ...placed.spec }, findings: [] });
-  return judge(plan, { spec, path: ["device"] }, { profile }, workload, assume).findings;
+  return judge(plan, { spec, path: first.path }, { profile }, workload, assume).findings;
 }
 
-/** Runs the stages that the options ask for. Each reports all that it finds; a later one runs only on a sound plan. */
+const UNREACHABLE = ["model_not_found", "hub_unreachable", "hub_denied", "download_failed"];
+
+/** A model that cannot be had fails the plan, which would otherwise pass unchecked. */
+function withWaysRound(error: unknown): unknown {
+  if (!(error instanceof PlanrunError && UNREACHABLE.includes(error.code))) return error;
+  const ways = "with no access to the model, validate with --locked from a planrun.lock, or with --structure-only";
+  return new PlanrunError(error.code, error.message, {
+    cause: error,
+    hint: error.hint ? `${error.hint}; ${ways}` : ways,
+  });
+}
+
+/** Runs every stage for which the plan or the options name what it needs. Each reports all that it finds; a later one runs only on a sound plan. */
 export async function runStages(host: Host, plan: ExecutionPlan, options: StageOptions): Promise<Report> {
   const { data, source } = internalsOf(plan);
   const stages: Stage[] = ["structure"];
@@ -160,7 +192,8 @@ export async function runStages(host: Host, plan: ExecutionPlan, options: StageO
     if (!isOwn && profile !== "local") throw error;
     return report([faultOf(error, ["device_profile"])]);
   }
-  if (!machine && !options.model) return report([]);
+  const wanted = options.model ?? (data.model !== undefined || options.locked === true);
+  if (!machine && !wanted) return report([]);
 
   const slips = [
     ...checkWorld(data, machine),
@@ -168,14 +201,19 @@ export async function runStages(host: Host, plan: ExecutionPlan, options: StageO
   ];
   let choice = machine && slips.length === 0 ? chooseDevice(candidates(data, machine), isOwn) : undefined;
   if (machine) stages.push("device");
-  const early = [...slips, ...(choice?.findings ?? [])];
-  if (!options.model || early.some(isError)) return report(early, { machine, choice });
+  const ofRuntime = machine ? checkRuntime(data, machine.profile) : [];
+  const early = [...slips, ...ofRuntime, ...(choice?.findings ?? [])];
+  if (!wanted || early.some(isError)) return report(early, { machine, choice });
 
   stages.push("model");
   let model: Model | GraphModel | undefined;
   try {
-    model = await resolveModel(host, plan, options.model, options);
-  } catch (error) {
+    const key = options.opened && JSON.stringify([wanted, data.model, internalsOf(plan).base]);
+    const reading = (key && options.opened?.get(key)) || resolveModel(host, plan, wanted, options);
+    if (key) options.opened?.set(key, reading);
+    model = await reading;
+  } catch (cause) {
+    const error = withWaysRound(cause);
     return report([...early, faultOf(error, ["model"])], { modelError: error as PlanrunError });
   }
   if (!model) return report([...early, NO_MODEL]);
@@ -193,11 +231,15 @@ export async function runStages(host: Host, plan: ExecutionPlan, options: StageO
     drafting.findings.push(
       warning("unplanned", ["model"], `the model's memory is not checked until it runs: ${workload.undecided}`),
     );
-  const found = [...drafting.findings, ...checkModel(data, workload), ...(await checkTemplate(host, plan))];
-  if (found.some((finding) => isError(finding) && finding.path[0] !== "generation"))
-    return report([...early, ...found]);
+  const ofGraph = [...drafting.findings, ...checkModel(data, workload)];
+  const found = [...ofGraph, ...(await (await import("./text.js")).checkText(host, plan, model, options.locked))];
+  if (ofGraph.some(isError)) return report([...early, ...found]);
   choice = machine && chooseDevice(candidates(data, machine, workload), isOwn);
-  return report([...(choice?.findings ?? checkOnAssumedDevice(data, workload)), ...found], { machine, model, choice });
+  return report([...ofRuntime, ...(choice?.findings ?? checkOnAssumedDevice(data, workload)), ...found], {
+    machine,
+    model,
+    choice,
+  });
 }
 
 /** `resolveModel`, for a caller that cannot do without one. */

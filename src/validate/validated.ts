@@ -34,8 +34,8 @@ export interface ValidatedPlan {
 export interface ValidateOptions extends ModelOptions {
   /** A profile, its path, or "local" for this machine. Default: the plan's `device_profile`, else this machine. */
   readonly profile?: Profile | string;
-  /** Adds the model stage: a folder, file or hub id, a model already opened, or `true` for the plan's own. */
-  readonly model?: string | ModelReference | Model | true;
+  /** A folder, file or hub id, or a model already opened. Default: the plan's own, which `true` demands. `false` leaves that stage out. */
+  readonly model?: string | ModelReference | Model | boolean;
 }
 
 /** The brand, for callers with no type checker. */
@@ -80,7 +80,6 @@ export async function validate(
   const report = await runStages(host, plan, {
     ...options,
     profile: options.profile ?? defaultProfile(plan),
-    model: options.model ?? (options.locked || undefined),
   });
   // A fault of the model or the hub keeps its own code, since the plan may be sound.
   if (report.modelError) throw report.modelError;

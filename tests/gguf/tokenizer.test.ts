@@ -1,9 +1,9 @@
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
-import { ChatFormat } from "../../src/models/chat.js";
 import { PRE_TOKENIZERS } from "../../src/models/gguf/pre-tokenizers.js";
 import { ggufTokenizer } from "../../src/models/gguf/tokenizer.js";
 import { tokenizerSettings } from "../../src/models/gguf/vocabulary.js";
+import { ChatFormat } from "../../src/models/text/chat.js";
 import fixture from "../fixtures/gguf.json";
 import { headerOf } from "../support/gguf.js";
 
@@ -41,7 +41,9 @@ describe.each(["bpe.gguf", "sentencepiece.gguf"])("%s", async (file) => {
   });
 
   it("starts with one BOS, whether or not the text or the template writes it", () => {
-    const chat = new ChatFormat(tokenizer.chatTemplate, tokenizer).encode([{ role: "user", content: "the plan" }]);
+    const chat = new ChatFormat(tokenizer.chatTemplate, tokenizer).encode([
+      { role: "user", content: "the plan" },
+    ]).tokens;
     for (const tokens of [chat, tokenizer.encode(`${tokenizer.namedTokens.bos_token}the plan`, true)])
       expect(tokens.lastIndexOf(bos)).toBe(0);
   });
@@ -56,7 +58,7 @@ it("renders a template that has a generation tag", async () => {
   const tokenizer = await tokenizerOf("bpe.gguf");
   const format = new ChatFormat(tokenizer.chatTemplate, tokenizer);
   expect(tokenizer.chatTemplate).toContain("{% generation %}");
-  expect(format.encode([{ role: "assistant", content: "so" }])).toEqual(
+  expect(format.encode([{ role: "assistant", content: "so" }]).tokens).toEqual(
     tokenizer.encode("<|im_start|>assistant\nso<|im_end|><|im_start|>assistant\n", false),
   );
   expect([format.endOfTurn()]).toEqual(tokenizer.encode("<|im_end|>", false));

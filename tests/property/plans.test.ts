@@ -8,7 +8,7 @@ import { formatPlan } from "../../src/plan/format.js";
 import { explain } from "../../src/validate/explain/explanation.js";
 import { CPU, profileOf, REFERENCE, WEBGPU } from "../support/devices.js";
 import { runs } from "../support/effort.js";
-import { EXPECTED, modelPath } from "../support/models.js";
+import { EXPECTED, editedModel, modelPath } from "../support/models.js";
 import { anyPlan, mutatedPlan, runnablePlan } from "../support/random-plan.mjs";
 
 const planOf = (document) => ExecutionPlan.parse(JSON.stringify(document));
@@ -162,3 +162,62 @@ it.each([
     expect(refused).toBeGreaterThan(0);
   },
 );
+
+/** A file that is cut short, or has a few bytes put over its own. */
+const damage = fc
+  .tuple(fc.nat(), fc.constantFrom(undefined, "", "9", '"', "x", "{%", "}", " "))
+  .map(([pick, put]) => (bytes) => {
+    const at = pick % bytes.length;
+    return put === undefined
+      ? bytes.subarray(0, at)
+      : Buffer.concat([bytes.subarray(0, at), Buffer.from(put), bytes.subarray(at + 1)]);
+  });
+
+it("a model with a damaged tokenizer or template either is refused, or chats", async () => {
+  const files = fc.constantFrom("tokenizer.json", "tokenizer_config.json", "chat_template.jinja");
+  const outcomes = { refused: 0, ran: 0 };
+  await fc.assert(
+    fc.asyncProperty(files, damage, async (file, edit) => {
+      const model = editedModel("llama-tied", { [file]: edit });
+      const validated = await orRefusal(validatePlan(planOf({ schema_version: 4, device: REFERENCE, model })));
+      if (!validated || validated.diagnostics.length > 0) return void outcomes.refused++;
+      const session = await openSession(validated);
+      const { tokens } = await session.chat([{ role: "user", content: "the fox" }], { maxTokens: 1, ignoreEos: true })
+        .result;
+      await session.dispose();
+      expect(tokens).toHaveLength(1);
+      outcomes.ran++;
+    }),
+    { seed: 6, numRuns: runs(80, 600), endOnFailure: true },
+  );
+  expect(Math.min(outcomes.refused, outcomes.ran)).toBeGreaterThan(10);
+});
+
+it("a plan that validates for a machine with shared memory fits it, and for a browser, writes no file", async () => {
+  const GPU = { backend: "webgpu", device: "gpu:0" };
+  const cache = fc.option(fc.constant({ directory: "prepared", max_bytes: 2 ** 20 }), { nil: undefined, freq: 2 });
+  const machine = fc.record({
+    runtime: fc.constantFrom("node", "browser"),
+    host_memory_bytes: fc.integer({ min: 2e5, max: 2e6 }),
+  });
+  const outcomes = { true: 0, false: 0 };
+  await fc.assert(
+    fc.asyncProperty(runnablePlan([GPU]), cache, machine, async (document, prepared_checkpoint_cache, keys) => {
+      const plan = planOf({ ...document, prepared_checkpoint_cache, model: modelPath("llama-tied") });
+      const under = (shared_memory, own) =>
+        orRefusal(
+          validatePlan(plan, { profile: { profile_version: 1, ...own, devices: [profileOf(GPU, { shared_memory })] } }),
+        );
+      const unlimited = await under(false, { host_memory_bytes: 2 ** 40 });
+      fc.pre(unlimited !== undefined);
+      const { device_bytes, host_bytes } = (await explain(unlimited)).memory;
+      const fits =
+        device_bytes + host_bytes <= keys.host_memory_bytes &&
+        !(keys.runtime === "browser" && prepared_checkpoint_cache);
+      expect((await under(true, keys)) !== undefined).toBe(fits);
+      outcomes[fits]++;
+    }),
+    { seed: 7, numRuns: runs(30, 200), endOnFailure: true },
+  );
+  expect(Math.min(outcomes.true, outcomes.false)).toBeGreaterThan(3);
+});

@@ -28,3 +28,24 @@ export const patched = (text, skip, replacement) => (bytes) => {
   copy.set(Buffer.from(replacement), copy.indexOf(text) + text.length + skip);
   return copy;
 };
+
+const textOf = (text) => Buffer.concat([u64(Buffer.byteLength(text)), Buffer.from(text)]);
+
+/** A whole number is a u32, as is each item of a list. `{ f32 }` is a float. */
+function typed(value) {
+  if (typeof value === "string") return [u32(8), textOf(value)];
+  if (Array.isArray(value)) return [u32(9), u32(4), u64(value.length), ...value.map(u32)];
+  return typeof value === "number" ? [u32(4), u32(value)] : [u32(6), Buffer.from(Float32Array.of(value.f32).buffer)];
+}
+
+/** An edit that sets keys of a GGUF file, or with `undefined`, removes them. An old entry stays, under a name that nobody reads. */
+export const withMetadata = (keys) => (bytes) => {
+  const rest = Buffer.from(bytes.subarray(24));
+  for (const at of Object.keys(keys).map((key) => rest.indexOf(textOf(key)))) if (at >= 0) rest.write("_", at + 8);
+  const added = Object.entries(keys).filter(([, value]) => value !== undefined);
+  const entries = Buffer.concat(added.flatMap(([key, value]) => [textOf(key), ...typed(value)]));
+  // The tensors' data must stay aligned to 32 bytes.
+  const padding = [textOf("_"), ...typed(" ".repeat(-(entries.length + 21) & 31))];
+  const count = u64(bytes.readBigUInt64LE(16) + BigInt(added.length + 1));
+  return Buffer.concat([bytes.subarray(0, 16), count, entries, ...padding, rest]);
+};

@@ -13,8 +13,9 @@ export async function listen(handler) {
 }
 
 /**
- * A hub on loopback that serves `folder` as one repository, with its weights behind a redirect to a second origin.
- * `faults` may be changed at any time: `token` gates it, `cutAt` ends transfers at a byte, `ignoreRange`, `damage`.
+ * A hub on loopback that serves `folder` as one repository, or each that a pattern matches, with its weights behind a redirect to a second origin.
+ * `faults` may be changed at any time: `token` gates it, `cutAt` ends transfers at a byte, `cutEvery` after so many,
+ * `ignoreRange`, `damage`, and for the file `hidden` a proxy answers 404.
  */
 export async function mockHub(folder, repository = "acme/tiny") {
   const faults = {};
@@ -26,8 +27,9 @@ export async function mockHub(folder, repository = "acme/tiny") {
       "content-length": end - start,
       ...(from && { "content-range": `bytes ${start}-${end - 1}/${bytes.length}` }),
     });
-    if (end > (faults.cutAt ?? end) && request.method === "GET")
-      response.write(bytes.subarray(start, faults.cutAt), () => setTimeout(() => response.destroy(), 30));
+    const cutAt = faults.cutAt ?? start + (faults.cutEvery ?? end);
+    if (end > cutAt && request.method === "GET")
+      response.write(bytes.subarray(start, cutAt), () => setTimeout(() => response.destroy(), 30));
     else response.end(bytes.subarray(start, end));
   };
   const record = (origin, { method, url, headers }, response) => {
@@ -49,7 +51,8 @@ export async function mockHub(folder, repository = "acme/tiny") {
         JSON.stringify({ sha: COMMIT, siblings: readdirSync(folder).map((rfilename) => ({ rfilename })) }),
       );
     const [, revision, name] = new RegExp(`^/${repository}/resolve/([^/]+)/(.+)$`).exec(request.url) ?? [];
-    if (!name) return refuse(401, "RepoNotFound");
+    if (!name) return response.writeHead(401).end();
+    if (name === faults.hidden) return response.writeHead(404).end();
     if (faults.token && request.headers.authorization !== `Bearer ${faults.token}`) return refuse(401, "GatedRepo");
     if (!["main", "v1", COMMIT].includes(revision)) return refuse(404, "RevisionNotFound");
     if (!existsSync(join(folder, name))) return refuse(404, "EntryNotFound");

@@ -85,3 +85,13 @@ export function scratchTree(files) {
 /** An edit that flips one bit, counted round the file. */
 export const flipBit = (bit) => (bytes) =>
   bytes.with((bit >> 3) % bytes.length, bytes[(bit >> 3) % bytes.length] ^ (1 << (bit & 7)));
+
+/** An edit that adds a tensor to a safetensors file: a copy of the tensor `like`. */
+export const withTensor = (name, like) => (bytes) => {
+  let copy;
+  const edited = withHeader((header, data) => {
+    copy = data.subarray(...header[like].data_offsets);
+    return { ...header, [name]: { ...header[like], data_offsets: [data.length, data.length + copy.length] } };
+  })(bytes);
+  return Buffer.concat([edited, copy]);
+};

@@ -72,7 +72,7 @@ function runnableKeys(device) {
     limits: map(
       {},
       {
-        context_tokens: integer(2, 180),
+        context_tokens: rarely(integer(2, 180), constant(1)),
         prefill_chunk_tokens: oneof(integer(1, 9), integer(10, 300)),
         kv_dtype: constantFrom("f32", "f16", "q8"),
         device_memory_bytes: bytes(100_000, 900_000),
@@ -99,7 +99,7 @@ function runnableKeys(device) {
         fusion: rarely(constant(true), constant(false)),
         assert_fusion_clean: boolean(),
         arena_alignment: constantFrom(1, 16, 256, 256, 1024),
-        kernel_dispatch: rarely(constantFrom("prefer_native", "force_native"), constant("force_common")),
+        kernel_dispatch: constantFrom("prefer_native", "force_native", "force_common"),
         cache_capacity: integer(1, 3),
         mode: constantFrom("eager", "lazy"),
       },

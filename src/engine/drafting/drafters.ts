@@ -3,6 +3,8 @@ import type { Sampling } from "../generation/settings.js";
 
 /** Guesses how a sequence goes on. A wrong guess costs time, and never changes a token. */
 export interface Drafter {
+  /** The state that it keeps between calls, if any. */
+  readonly sequence?: Sequence;
   /** At most `most` tokens to follow `tokens`, of which the target holds all but the last. */
   propose(tokens: readonly number[], most: number, sampling: Sampling, checkpoint: () => void): Promise<number[]>;
 }
@@ -49,6 +51,7 @@ async function catchUp(
 /** A smaller model. It samples with the target's own noise, so it picks the same token wherever the two are close. */
 export function externalDrafter(sequence: Sequence, contextTokens: number, vocabularySize: number): Drafter {
   return {
+    sequence,
     async propose(tokens, most, sampling, checkpoint) {
       const count = Math.min(most, contextTokens - tokens.length + 1);
       if (count < 1) return [];
@@ -67,6 +70,7 @@ export function embeddedDrafter(sequence: Sequence, target: Sequence, stepRows: 
   /** How many of its rows had the target's hidden states. */
   let confirmed = 0;
   return {
+    sequence,
     async propose(tokens, most, sampling, checkpoint) {
       const following = tokens.slice(1);
       sequence.keep(confirmed);

@@ -1,4 +1,4 @@
-import { callsIn, type Tool, type ToolCall, type ToolSyntax } from "../../models/tool-calls.js";
+import { callsIn, type Tool, type ToolCall, type ToolSyntax } from "../../models/text/tool-calls.js";
 import { overlap } from "./text-stream.js";
 
 /** Parts a reply's text, as it comes, into content and tool calls. What looks like a call and is none stays content. */

@@ -1,37 +1,20 @@
 import { MASKED } from "../../graph/ops/attention.js";
-import { PlanrunError } from "../../host/errors.js";
-import type { Grammar } from "../../host/grammar.js";
+import { disposedError, PlanrunError } from "../../host/errors.js";
+import type { Grammar, Grammars } from "../../host/grammar.js";
 import type { Host } from "../../host/host.js";
 import { chooseToken, survey } from "../../kernels/sampling.js";
-import type { Tokenizer } from "../../models/tokenizer.js";
+import type { Tokenizer } from "../../models/text/tokenizer.js";
 import type { Choice } from "./sequence.js";
 import { drawOf, type Sampling } from "./settings.js";
-
-const vocabularies = new WeakMap<Tokenizer, Uint8Array[]>();
 
 /** Holds a reply to a JSON Schema, by choosing each token again, on the host, among those that the grammar allows. */
 export class Constraint {
   readonly #grammar: Grammar;
   readonly #endTokens: ReadonlySet<number>;
 
-  private constructor(grammar: Grammar, endTokens: ReadonlySet<number>) {
+  constructor(grammar: Grammar, endTokens: ReadonlySet<number>) {
     this.#grammar = grammar;
     this.#endTokens = endTokens;
-  }
-
-  static async open(
-    host: Host,
-    tokenizer: Tokenizer | undefined,
-    size: number,
-    schema: object,
-    endTokens: ReadonlySet<number>,
-  ): Promise<Constraint> {
-    if (!host.openGrammar || !tokenizer)
-      throw new PlanrunError("input_invalid", `a JSON Schema needs ${tokenizer ? "Node" : "a tokenizer"}`);
-    const vocabulary =
-      vocabularies.get(tokenizer) ?? Array.from({ length: size }, (_, token) => tokenizer.bytesOf(token));
-    vocabularies.set(tokenizer, vocabulary);
-    return new Constraint(await host.openGrammar(vocabulary, schema), endTokens);
   }
 
   /** Nothing but the end can follow. */
@@ -66,5 +49,44 @@ export class Constraint {
 
   close(): void {
     this.#grammar.close();
+  }
+}
+
+/** The tokens whose bytes are gathered between two turns of the event loop. */
+const TOKENS_A_TURN = 4096;
+
+/** Opens a model's constraints, and owns what they run on. Nothing is started until the first is asked for. */
+export class Constraints {
+  readonly #start: () => Promise<Grammars>;
+  #grammars: Promise<Grammars> | undefined;
+  #isClosed = false;
+
+  /** `width` is how many replies may be under way at once. */
+  constructor(host: Host, tokenizer: Tokenizer | undefined, vocabularySize: number, width: number) {
+    this.#start = async () => {
+      if (!host.openGrammars || !tokenizer)
+        throw new PlanrunError("input_invalid", `a JSON Schema needs ${tokenizer ? "Node" : "a tokenizer"}`);
+      const [bytes, ends] = [[] as number[], new Uint32Array(vocabularySize)];
+      for (let token = 0; token < vocabularySize; token++) {
+        if (token % TOKENS_A_TURN === 0) await host.yieldToEventLoop();
+        ends[token] = bytes.push(...tokenizer.bytesOf(token));
+      }
+      return host.openGrammars({ bytes: Uint8Array.from(bytes), ends }, width);
+    };
+  }
+
+  /** The caller closes it. */
+  async open(schema: object, endTokens: ReadonlySet<number>, signal?: AbortSignal): Promise<Constraint> {
+    if (this.#isClosed) throw disposedError();
+    this.#grammars ??= this.#start();
+    return new Constraint(await (await this.#grammars).open(schema, signal), endTokens);
+  }
+
+  async close(): Promise<void> {
+    this.#isClosed = true;
+    await this.#grammars?.then(
+      (grammars) => grammars.close(),
+      () => {},
+    );
   }
 }

@@ -60,7 +60,7 @@ export class Decoder {
     for (;;) {
       const { seat } = this.#placement;
       if (seat !== this.#held?.seat) {
-        this.#held = { seat, slot: seat.slots.take([...this.#job.prompt, ...this.tokens], this.#job.options.reuse) };
+        this.#held = { seat, slot: seat.slots.take([...this.#job.prompt, ...this.tokens], this.#job.options) };
         [this.#isCurrent, this.#verified] = [false, []];
       }
       const { slot } = this.#held;

@@ -1,13 +1,14 @@
 import { PlanrunError } from "../../host/errors.js";
 import type { Host } from "../../host/host.js";
 import { quote } from "../../host/text.js";
-import { ChatFormat, type ChatMessage } from "../../models/chat.js";
 import type { Model } from "../../models/model.js";
-import type { Tokenizer } from "../../models/tokenizer.js";
+import type { ChatFormat, ChatMessage } from "../../models/text/chat.js";
+import { type EncodedPrompt, PromptEncoder, type TextRequest } from "../../models/text/prompt-encoder.js";
+import type { Tokenizer } from "../../models/text/tokenizer.js";
 import { type ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
+import type { GenerationSettings } from "../../plan/schema.js";
 import { contextTokensOf } from "../../planner/bounds.js";
-import { statedChatTemplate } from "../../validate/model.js";
-import { Constraint } from "./constraint.js";
+import { lacksTokenizer, statedChatTemplate } from "../../validate/text.js";
 import type { Job } from "./generate.js";
 import { type GenerateOptions, resolveSettings } from "./settings.js";
 import { TextStream } from "./text-stream.js";
@@ -17,97 +18,81 @@ export type Prompt = string | ArrayLike<number>;
 export type Request =
   { readonly prompt: Prompt } | { readonly messages: readonly ChatMessage[]; readonly opening?: string };
 
-/** No real token is longer, so a longer text is refused without the cost of tokenizing it. */
-const MAX_CHARACTERS_PER_TOKEN = 256;
-
 /** The text side of a model: it checks a request and makes a job of it, with no device involved. */
 export class Prompter {
   readonly contextTokens: number;
-  readonly #plan: ExecutionPlan;
+  /** Absent if the model has no tokenizer. */
+  readonly encoder: PromptEncoder | undefined;
+  readonly #generation: GenerationSettings;
   readonly #model: Model;
-  readonly #tokenizer: Tokenizer | undefined;
-  readonly #template: string | undefined;
-  #format: ChatFormat | undefined;
 
-  private constructor(
-    plan: ExecutionPlan,
-    model: Model,
-    tokenizer: Tokenizer | undefined,
-    template: string | undefined,
-  ) {
-    this.contextTokens = contextTokensOf(internalsOf(plan).data, model.graph);
-    this.#plan = plan;
+  private constructor(plan: ExecutionPlan, model: Model, encoder: PromptEncoder | undefined) {
+    const { data } = internalsOf(plan);
+    this.contextTokens = contextTokensOf(data, model.graph);
+    this.encoder = encoder;
+    this.#generation = data.generation;
     this.#model = model;
-    this.#tokenizer = tokenizer;
-    this.#template = template;
   }
 
   static async create(host: Host, plan: ExecutionPlan, model: Model): Promise<Prompter> {
     const tokenizer = await model.readTokenizer();
-    return new Prompter(plan, model, tokenizer, statedChatTemplate(host, plan) ?? tokenizer?.chatTemplate);
+    const template = statedChatTemplate(host, plan) ?? tokenizer?.chatTemplate;
+    const variables = internalsOf(plan).data.generation.template_variables;
+    return new Prompter(plan, model, tokenizer && new PromptEncoder(tokenizer, { template, variables }));
   }
 
   get vocabularySize(): number {
     return this.#model.graph.vocabularySize;
   }
 
-  get hasTokenizer(): boolean {
-    return this.#tokenizer !== undefined;
+  get tokenizer(): Tokenizer | undefined {
+    return this.encoder?.tokenizer;
   }
 
   get statedMaxTokens(): number | undefined {
-    return internalsOf(this.#plan).data.generation.max_tokens;
+    return this.#generation.max_tokens;
   }
 
   bytesOf(token: number): Uint8Array {
-    return this.#tokenizer?.bytesOf(token) ?? new Uint8Array();
-  }
-
-  /** The caller closes it. */
-  async constraintFor(
-    host: Host,
-    { options, endTokens }: Pick<Job, "options" | "endTokens">,
-  ): Promise<Constraint | undefined> {
-    return (
-      options.jsonSchema && Constraint.open(host, this.#tokenizer, this.vocabularySize, options.jsonSchema, endTokens)
-    );
+    return this.tokenizer?.bytesOf(token) ?? new Uint8Array();
   }
 
   countTokens(input: string | readonly ChatMessage[]): number {
-    if (typeof input === "string") return this.#needTokenizer("text").encode(input, true).length;
-    return this.chatFormat().encode(input, internalsOf(this.#plan).data.generation.template_variables).length;
+    if (typeof input === "string") return this.#needEncoder("text").tokenizer.encode(input, true).length;
+    return this.chatFormat().encode(input).tokens.length;
   }
 
   chatFormat(): ChatFormat {
-    const tokenizer = this.#needTokenizer("chat");
-    if (this.#template === undefined) {
-      throw new PlanrunError("input_invalid", `${this.#model.files.label} has no chat template`, {
-        hint: "give it a plain prompt, or set generation.chat_template in the plan",
-      });
-    }
-    this.#format ??= new ChatFormat(this.#template, tokenizer);
-    return this.#format;
+    const encoder = this.#needEncoder("chat");
+    if (encoder.settings.template !== undefined) return encoder.chatFormat;
+    throw new PlanrunError("input_invalid", `${this.#model.files.label} has no chat template`, {
+      hint: "give it a plain prompt, or set generation.chat_template in the plan",
+    });
   }
 
-  prepare(request: Request, options: GenerateOptions): Omit<Job, "checkpoint"> {
-    const { defaults } = this.#model;
-    const tokenizer = this.#tokenizer;
-    const settings = resolveSettings(options, internalsOf(this.#plan).data.generation, defaults);
-    if (settings.stop.length > 0) this.#needTokenizer("a stop string");
-    const ends: (number | undefined)[] = [...defaults.endTokens, ...(tokenizer?.endTokens ?? [])];
-
-    let prompt: number[];
+  /** What an encoder must do for a request, unless that is ids already. */
+  textOf(request: Request, { templateVariables: variables }: GenerateOptions): TextRequest | undefined {
+    const mostTokens = this.contextTokens;
     if ("messages" in request) {
-      if (Array.isArray(request.messages))
-        this.#checkLength(request.messages.reduce((sum, message) => sum + (message?.content?.length ?? 0), 0));
-      prompt = this.chatFormat().encode(request.messages, settings.templateVariables, request.opening);
-      ends.push(this.chatFormat().endOfTurn(settings.templateVariables));
-    } else if (typeof request.prompt === "string") {
-      this.#checkLength(request.prompt.length);
-      prompt = this.#needTokenizer("a text prompt").encode(request.prompt, true);
-    } else prompt = Array.from(request.prompt ?? []);
+      this.chatFormat();
+      return { ...request, variables, mostTokens };
+    }
+    if (typeof request.prompt !== "string") return undefined;
+    this.#needEncoder("a text prompt");
+    return { text: request.prompt, mostTokens };
+  }
+
+  /** `encoded` is for a caller that has had the request's text encoded elsewhere. */
+  prepare(request: Request, options: GenerateOptions, encoded?: EncodedPrompt): Omit<Job, "checkpoint"> {
+    const { tokenizer } = this;
+    const { defaults } = this.#model;
+    const settings = resolveSettings(options, this.#generation, defaults);
+    if (settings.stop.length > 0) this.#needEncoder("a stop string");
+    const { tokens: prompt, isCut, endOfTurn } = encoded ?? this.#encode(request, options);
+    if (isCut) throw this.#tooLong(`more than ${this.contextTokens} tokens`);
     this.#checkPrompt(prompt);
 
+    const ends = [...defaults.endTokens, ...(tokenizer?.endTokens ?? []), endOfTurn];
     return {
       prompt,
       settings,
@@ -122,19 +107,19 @@ export class Prompter {
     };
   }
 
-  #needTokenizer(purpose: string): Tokenizer {
-    if (this.#tokenizer) return this.#tokenizer;
-    throw new PlanrunError(
-      "input_invalid",
-      `${purpose} needs a tokenizer, and ${this.#model.files.label} has no ${this.#model.otherFiles.length > 0 ? "tokenizer.json" : "vocabulary"}`,
-      {
-        hint: "token ids can be given without one",
-      },
-    );
+  #encode(request: Request, options: GenerateOptions): EncodedPrompt {
+    const text = this.textOf(request, options);
+    if (text) return this.#needEncoder("text").encode(text);
+    const ids = (request as { prompt?: ArrayLike<number> }).prompt ?? [];
+    if (ids.length > this.contextTokens) throw this.#tooLong(`${ids.length} tokens`);
+    return { tokens: Array.from(ids), isCut: false };
   }
 
-  #checkLength(characters: number): void {
-    if (characters > this.contextTokens * MAX_CHARACTERS_PER_TOKEN) throw this.#tooLong(`${characters} characters`);
+  #needEncoder(purpose: string): PromptEncoder {
+    if (this.encoder) return this.encoder;
+    throw new PlanrunError("input_invalid", `${purpose} needs a tokenizer, and ${lacksTokenizer(this.#model)}`, {
+      hint: "token ids can be given without one",
+    });
   }
 
   #checkPrompt(prompt: readonly number[]): void {

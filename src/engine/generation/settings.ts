@@ -27,6 +27,8 @@ export interface GenerateOptions {
    * result of a fresh load. `all` also keeps generated tokens, whose state may differ from a prompt's in the last bits.
    */
   readonly reuse?: "none" | "prompt" | "all";
+  /** State is reused only between calls of one scope. Give each user their own, where one must not learn another's prompt. */
+  readonly cacheScope?: string;
   /** False decodes this call without the plan's drafter. The tokens are the same. */
   readonly draft?: boolean;
   /** Gives each chunk its token's log-probability, and those of this many of the likeliest, up to 20. */
@@ -69,6 +71,7 @@ const OPTION_NAMES = [
   "ignoreEos",
   "logits",
   "reuse",
+  "cacheScope",
   "draft",
   "logprobs",
   "jsonSchema",
@@ -91,7 +94,8 @@ export function checkOptions(options: GenerateOptions): GenerationSettings {
       hint: suggest(options.reuse, REUSES),
     });
   }
-  const { logprobs = 0, jsonSchema = {} } = options;
+  const { logprobs = 0, jsonSchema = {}, cacheScope = "" } = options;
+  if (typeof cacheScope !== "string") throw new PlanrunError("input_invalid", "cacheScope must be text");
   if (!(Number.isInteger(logprobs) && logprobs >= 0 && logprobs <= MAX_TOP_LOGPROBS))
     throw new PlanrunError("input_invalid", `logprobs must be a whole number from 0 to ${MAX_TOP_LOGPROBS}`);
   if (!isRecord(jsonSchema)) throw new PlanrunError("input_invalid", "jsonSchema must be an object");

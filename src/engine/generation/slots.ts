@@ -17,23 +17,32 @@ export class SlotPool {
   readonly size: number;
   /** The one that has been idle longest is first. */
   readonly #free: Slot[];
+  /** The `cacheScope` of the call that left each slot's state. */
+  readonly #scopes = new Map<Slot, string | undefined>();
 
   constructor(slots: readonly Slot[]) {
     this.size = slots.length;
     this.#free = [...slots];
   }
 
-  /** The free slot that holds the most of this prompt, or else one of the least busy replica. There must be a free one. */
-  take(prompt: readonly number[], reuse: GenerateOptions["reuse"]): Slot {
-    const gains = this.#free.map(({ sequence }) => {
-      const kept = sequence.reusable(prompt, reuse);
-      return kept >= WORTHWHILE * sequence.length ? kept : 0;
+  /**
+   * The free slot that holds the most of this prompt, or else one of the least busy replica. There must be a free one.
+   * What another scope left counts for nothing, and is forgotten: the time that it saved would tell what it was.
+   */
+  take(prompt: readonly number[], { reuse, cacheScope }: GenerateOptions): Slot {
+    const gains = this.#free.map((slot) => {
+      const kept = this.#scopes.get(slot) === cacheScope ? slot.sequence.reusable(prompt, reuse) : 0;
+      return kept >= WORTHWHILE * slot.sequence.length ? kept : 0;
     });
     const scores = this.#free.map(
       ({ replica }, index) =>
         gains[index] * (this.size + 1) + this.#free.filter((slot) => slot.replica === replica).length,
     );
-    return this.#free.splice(scores.indexOf(Math.max(...scores)), 1)[0];
+    const [slot] = this.#free.splice(scores.indexOf(Math.max(...scores)), 1);
+    if (this.#scopes.get(slot) !== cacheScope)
+      for (const sequence of [slot.sequence, slot.drafting?.drafter.sequence]) sequence?.truncateFor([], "none");
+    this.#scopes.set(slot, cacheScope);
+    return slot;
   }
 
   giveBack(slot: Slot): void {

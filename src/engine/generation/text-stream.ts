@@ -1,4 +1,4 @@
-import type { Tokenizer } from "../../models/tokenizer.js";
+import type { Tokenizer } from "../../models/text/tokenizer.js";
 
 const REPLACEMENT = "\uFFFD";
 

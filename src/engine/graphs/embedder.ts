@@ -5,11 +5,13 @@ import { demandAmong, demandKeys } from "../../host/options.js";
 import type { DeviceSpec } from "../../host/profile.js";
 import { quote } from "../../host/text.js";
 import { pool } from "../../models/encoder/pooling.js";
-import { type EncoderSettings, POOLINGS, type Pooling, readEncoderSettings } from "../../models/encoder/settings.js";
+import { type EncoderSettings, POOLINGS, type Pooling } from "../../models/encoder/settings.js";
+import { noEncoder, readTextSide } from "../../models/encoder/text-side.js";
 import type { GraphModel } from "../../models/graph-model.js";
 import { isGraphModel } from "../../models/kinds.js";
 import type { Model } from "../../models/model.js";
-import { readTokenizer, type Tokenizer } from "../../models/tokenizer.js";
+import type { LeadingTokens } from "../../models/text/leading-tokens.js";
+import { type EncoderThread, type EncoderThreadOptions, PromptEncoder } from "../../models/text/prompt-encoder.js";
 import { type ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
 import type { Fallback } from "../fallback.js";
 import type { OpenOptions } from "../placement.js";
@@ -47,8 +49,6 @@ export interface Embedder {
 const INPUTS = ["input_ids", "attention_mask", "token_type_ids"];
 const STATES = ["last_hidden_state", "token_embeddings"];
 const [DEFAULT_BATCH, LEAST_LENGTH] = [8, 16];
-/** No real token is longer, so no more of a text is tokenized. */
-const MAX_CHARACTERS_PER_TOKEN = 256;
 
 /** Powers of two and the sizes halfway between, so that few shapes are ever compiled. */
 function padded(size: number): number {
@@ -69,7 +69,8 @@ function axisOf(
 class HostedEmbedder implements Embedder {
   readonly maxTokens: number;
   readonly #session: GraphSession;
-  readonly #tokenizer: Tokenizer;
+  readonly #encoder: PromptEncoder;
+  readonly #encoderThread: EncoderThread | undefined;
   readonly #settings: EncoderSettings;
   readonly #names: readonly string[];
   readonly #axes: ReturnType<typeof axisOf>[];
@@ -77,15 +78,17 @@ class HostedEmbedder implements Embedder {
   constructor(
     session: GraphSession,
     { inputs }: Signature,
-    tokenizer: Tokenizer,
+    encoder: PromptEncoder,
     settings: EncoderSettings,
     bounds: DimValues,
+    encoderThread: EncoderThread | undefined,
   ) {
     const shape = inputs.get("input_ids")?.shape ?? [];
     this.#axes = [DEFAULT_BATCH, settings.maxTokens].map((fallback, axis) => axisOf(shape[axis], bounds, fallback));
     this.maxTokens = Math.min(settings.maxTokens, this.#axes[1].most);
     this.#session = session;
-    this.#tokenizer = tokenizer;
+    this.#encoder = encoder;
+    this.#encoderThread = encoderThread;
     this.#settings = settings;
     this.#names = [...inputs.keys()];
   }
@@ -103,17 +106,23 @@ class HostedEmbedder implements Embedder {
     const { pooling, normalize = this.#settings.normalize, truncate = true, signal } = options;
     if (pooling !== undefined) demandAmong("pooling", pooling, POOLINGS);
     if (!Array.isArray(texts)) throw new PlanrunError("input_invalid", "embed takes a list of texts");
-    const whole = texts.map((text, index) => this.#encode(text, index));
-    const truncated = [...whole.keys()].filter((index) => whole[index].length > this.maxTokens);
-    if (!truncate && truncated.length > 0)
-      throw new PlanrunError(
-        "context_exceeded",
-        `text ${truncated[0]} is longer than the ${this.maxTokens} tokens that the model reads`,
-      );
-    const closing = (ids: readonly number[]): number[] => ids.slice(-1).filter((id) => this.#tokenizer.isSpecial(id));
-    const rows = whole.map((ids) =>
-      ids.length > this.maxTokens ? [...ids.slice(0, this.maxTokens - closing(ids).length), ...closing(ids)] : ids,
-    );
+    const [rows, truncated] = [[] as number[][], [] as number[]];
+    for (const [index, text] of texts.entries()) {
+      const { tokens, isCut } =
+        typeof text === "string" ? await this.#encode(text, signal) : this.#checked(text, index);
+      if (tokens.length === 0) throw new PlanrunError("input_invalid", `text ${index} has no token`);
+      if (isCut || tokens.length > this.maxTokens) {
+        if (!truncate)
+          throw new PlanrunError(
+            "context_exceeded",
+            `text ${index} is longer than the ${this.maxTokens} tokens that the model reads`,
+          );
+        truncated.push(index);
+        const closing = Number(this.#encoder.tokenizer.isSpecial(tokens[tokens.length - 1]));
+        tokens.splice(this.maxTokens - closing, tokens.length - this.maxTokens);
+      }
+      rows.push(tokens);
+    }
     const order = [...rows.keys()].sort((a, b) => rows[b].length - rows[a].length);
     const embeddings: Float32Array[] = [];
     for (let start = 0; start < order.length; start += this.#axes[0].most) {
@@ -126,16 +135,32 @@ class HostedEmbedder implements Embedder {
     return { embeddings, tokens: rows.map(({ length }) => length), truncated };
   }
 
-  dispose(): Promise<void> {
-    return this.#session.dispose();
+  async dispose(): Promise<void> {
+    await Promise.all([this.#session.dispose(), this.#encoderThread?.close()]);
   }
 
-  #encode(text: string | readonly number[], index: number): readonly number[] {
-    const start = typeof text === "string" && text.slice(0, this.maxTokens * MAX_CHARACTERS_PER_TOKEN);
-    const ids =
-      start === false ? text : this.#tokenizer.encode(this.#settings.lowerCase ? start.toLowerCase() : start, true);
-    if (Array.isArray(ids) && ids.length > 0 && ids.every((id) => id === (id | 0) && id >= 0)) return ids;
-    throw new PlanrunError("input_invalid", `text ${index} must be a text, or one or more token ids`);
+  #encode(text: string, signal: AbortSignal | undefined): LeadingTokens | Promise<LeadingTokens> {
+    const request = { text, mostTokens: this.maxTokens, lowerCase: this.#settings.lowerCase };
+    return this.#encoderThread?.encode(request, signal) ?? this.#encoder.encode(request);
+  }
+
+  /** Ids from another tokenizer would give a vector that means nothing. They are known by lacking this one's frame. */
+  #checked(ids: readonly number[], index: number): LeadingTokens {
+    if (!Array.isArray(ids) || !ids.every((id) => id === (id | 0) && id >= 0))
+      throw new PlanrunError("input_invalid", `text ${index} must be a text, or one or more token ids`);
+    const { tokenizer } = this.#encoder;
+    const [frame, framed] = ["", "a"].map((text) => tokenizer.encode(text, true));
+    const opening = frame.findLastIndex((id, at) => id === framed[at]) + 1;
+    if (frame.every((id, at) => id === ids[at < opening ? at : ids.length - frame.length + at]))
+      return { tokens: [...ids], isCut: false };
+    const shape = [...frame.slice(0, opening), "...", ...frame.slice(opening)].join(", ");
+    throw new PlanrunError(
+      "input_invalid",
+      `the ids of text ${index} are not this model's, which are of the form ${shape}`,
+      {
+        hint: "send text; LangChain's OpenAIEmbeddings sends tiktoken's ids unless it has check_embedding_ctx_length=False",
+      },
+    );
   }
 
   /** For texts with the longest first: the hidden state of each of their tokens. */
@@ -148,8 +173,10 @@ class HostedEmbedder implements Embedder {
       return [name, { shape, data }];
     });
     const outputs = await this.#session.run(Object.fromEntries(inputs));
-    const found = STATES.map((name) => outputs[name]).find(Boolean) ?? Object.values(outputs)[0];
-    if (String(found.shape.slice(0, -1)) !== String(shape))
+    // Logits are a task head's, even where there are some for each token.
+    const other = Object.entries(outputs).find(([name]) => !name.includes("logits"));
+    const found = STATES.map((name) => outputs[name]).find(Boolean) ?? other?.[1];
+    if (!found || String(found.shape.slice(0, -1)) !== String(shape))
       throw new PlanrunError("model_unsupported", "the model gives no hidden state for each token");
     const width = found.shape[2];
     return texts.map((ids, row) =>
@@ -165,10 +192,10 @@ export async function openEmbedder(
   host: Host,
   plan: ExecutionPlan,
   model: Model | GraphModel,
-  options: OpenOptions,
+  options: OpenOptions & EncoderThreadOptions,
 ): Promise<Embedder> {
   const refuse = (reason: string): never => {
-    throw new PlanrunError("model_unsupported", `${model.files.label} is no text encoder: ${reason}`);
+    throw noEncoder(model.files.label, reason);
   };
   if (!isGraphModel(model)) return refuse("it generates text");
   const signature = new Signature(model.graph);
@@ -176,13 +203,14 @@ export async function openEmbedder(
   if (stray !== undefined) refuse(`it has the input ${quote(stray)}`);
   if (signature.inputs.get("input_ids")?.shape.length !== 2 || !signature.inputs.has("attention_mask"))
     refuse("it needs the inputs input_ids and attention_mask");
-  const tokenizer = (await readTokenizer(model.files)) ?? refuse("it has no tokenizer.json");
-  const settings = await readEncoderSettings(model.files);
+  const { tokenizer, settings } = await readTextSide(model);
+  const encoder = new PromptEncoder(tokenizer);
   return new HostedEmbedder(
     await openGraphSession(host, plan, model, options),
     signature,
-    tokenizer,
+    encoder,
     settings,
     internalsOf(plan).data.limits.dims ?? {},
+    options.startEncoderThread?.(encoder),
   );
 }

@@ -108,6 +108,7 @@ async function openBuilt(
           stored.weightFiles.map(({ name }) => name),
           own,
         );
+        await stored?.checkWeights?.();
         await store.sync(params, own);
       }),
     options,

@@ -5,7 +5,7 @@ import { digestBytes } from "../../host/digest.js";
 import { isRefusal, PlanrunError } from "../../host/errors.js";
 import type { Host } from "../../host/host.js";
 import { type DeviceProfile, deviceName } from "../../host/profile.js";
-import { parseJsonFile, quote } from "../../host/text.js";
+import { bytesOfBase64, parseJsonFile, quote } from "../../host/text.js";
 import type { GraphModel } from "../../models/graph-model.js";
 import { isGraphModel } from "../../models/kinds.js";
 import { modelFrom } from "../../models/model.js";
@@ -153,7 +153,7 @@ export async function replayGraph(
     { file: "the record's plan" },
   );
   const inputs = mapValues(record.inputs, ({ dtype, shape: own, data }) => {
-    const bytes = Uint8Array.from(atob(data), (character) => character.charCodeAt(0));
+    const bytes = bytesOfBase64(data);
     return { shape: own, data: dtype === "f32" ? view(Float32Array, bytes) : view(Int32Array, bytes) };
   });
   let outputs: GraphRecord["outputs"];

@@ -7,7 +7,7 @@ import { ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
 import { contextTokensOf } from "../../planner/bounds.js";
 import { candidates, chooseDevice } from "../../validate/chain.js";
 import { demandSuitableModel } from "../../validate/validated.js";
-import { Constraint } from "../generation/constraint.js";
+import { type Constraint, Constraints } from "../generation/constraint.js";
 import type { Choice, Sequence } from "../generation/sequence.js";
 import type { Sampling } from "../generation/settings.js";
 import { loadSeat, type Seat } from "../seat.js";
@@ -149,18 +149,14 @@ export async function replay(host: Host, record: RunRecord, options: ReplayOptio
   try {
     const model = demandLanguageModel(await modelFrom(files));
     const { json_schema, end_tokens } = record.settings.constraint ?? {};
-    const constraint =
-      json_schema &&
-      (await Constraint.open(
-        host,
-        await model.readTokenizer(),
-        model.graph.vocabularySize,
-        json_schema,
-        new Set(end_tokens),
-      ));
-    choices = await rerun(host, record, model, elsewhere, notes, { ...options, constraint }).finally(() =>
-      constraint?.close(),
-    );
+    const constraints =
+      json_schema && new Constraints(host, await model.readTokenizer(), model.graph.vocabularySize, 1);
+    try {
+      const constraint = json_schema && (await constraints?.open(json_schema, new Set(end_tokens)));
+      choices = await rerun(host, record, model, elsewhere, notes, { ...options, constraint });
+    } finally {
+      await constraints?.close();
+    }
   } catch (error) {
     // What has changed may be why it cannot run, and is then the better thing to report.
     if (

@@ -25,6 +25,9 @@ const configSchema = z
     message: "must divide hidden_size",
   });
 
+/** The heads of classifiers, rerankers, question answerers and ColBERT. Those of pretraining, `cls` and `pooler`, are not among them. */
+export const TASK_HEAD = /^(classifier|qa_outputs|score|linear)\./;
+
 export const isBert = (config: Json): boolean => config.model_type === "bert";
 
 /** The encoder as a tensor graph, with the inputs and the output that its ONNX export has. A task's head is left out. */

@@ -3,7 +3,7 @@ import { messageOf, PlanrunError } from "../../host/errors.js";
 import type { ModelFiles } from "../../host/host.js";
 import { parseJsonFile, quote } from "../../host/text.js";
 import { type Json, parseWith, readJson } from "../json.js";
-import { TOKENIZER_FILES } from "../tokenizer.js";
+import { TOKENIZER_FILES } from "../text/tokenizer.js";
 
 /** How sentence-transformers turns an encoder's hidden states into one vector. */
 
@@ -13,6 +13,8 @@ export type Pooling = (typeof POOLINGS)[number];
 export interface EncoderSettings {
   /** Several are set side by side. */
   readonly pooling: readonly Pooling[];
+  /** Its authors say how to pool it, and so that it is meant to embed. */
+  readonly statesPooling: boolean;
   readonly normalize: boolean;
   readonly maxTokens: number;
   readonly lowerCase: boolean;
@@ -87,6 +89,7 @@ export async function readEncoderSettings(files: ModelFiles): Promise<EncoderSet
     throw new PlanrunError("model_not_found", `${files.label} lacks ${POOLING_FILE}, which modules.json lists`);
   return {
     pooling: poolingOf(pooling ?? {}),
+    statesPooling: pooling !== undefined,
     normalize: kinds?.includes("Normalize") ?? true,
     maxTokens: Math.min(max_seq_length ?? model_max_length ?? max_position_embeddings, max_position_embeddings),
     lowerCase: do_lower_case,

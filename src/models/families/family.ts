@@ -1,5 +1,6 @@
 import { z } from "zod/v3";
 import type { Activation, HirModule } from "../../graph/blocks.js";
+import type { GgufCheckpoint } from "../gguf/files.js";
 import type { Json } from "../json.js";
 import type { WeightCatalog } from "../weights.js";
 
@@ -19,6 +20,8 @@ export interface Family extends Names {
     readonly architecture: string;
     /** For an architecture that families share: whether a file is of this one. */
     claims?(config: Json): boolean;
+    /** The architecture's metadata, with what some converters spell another way or leave out. */
+    complete?(metadata: Json, checkpoint: GgufCheckpoint): Json;
     /** Config keys beyond those that all families have, from the architecture's metadata. */
     config?(metadata: Json, common: Json, name: string): Json;
   };

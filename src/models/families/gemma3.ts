@@ -1,4 +1,6 @@
 import { z } from "zod/v3";
+import type { GgufCheckpoint } from "../gguf/files.js";
+import type { Json } from "../json.js";
 import { decoder } from "./decoder.js";
 import { DecoderConfig } from "./decoder-config.js";
 import { type Family, flag, size } from "./family.js";
@@ -19,6 +21,28 @@ const DEFAULTS = {
 /** GGUF does not state the scale of attention. Only the 27B model, which has this many layers, scales by other than its head size. */
 const LAYERS_OF_27B = 62;
 
+/** The sizes that reach this far do so by linear scaling. */
+const SCALED_CONTEXT = 131072;
+
+/** Ollama's converter nests the RoPE bases, and leaves out what its own engine assumes. llama.cpp's writes all of these. */
+function complete(metadata: Json, file: GgufCheckpoint): Json {
+  const { "rope.global.freq_base": global, "rope.local.freq_base": local, ...rest } = metadata;
+  const epsilon = "attention.layer_norm_rms_epsilon";
+  const isOllamas =
+    (global ?? local ?? rest["mm.tokens_per_image"]) !== undefined ||
+    !(epsilon in rest && "rope.freq_base" in rest) ||
+    ["padding", "unknown"].some((kind) => file.metadata.has(`tokenizer.ggml.add_${kind}_token`)) ||
+    [...file.tensors.keys()].some((name) => /^(v|mm)\./.test(name));
+  const isScaled = isOllamas && Number(rest.context_length) >= SCALED_CONTEXT;
+  return {
+    [epsilon]: 1e-6,
+    "rope.freq_base": global ?? 1e6,
+    "rope.freq_base_swa": local,
+    ...(isScaled && { "rope.scaling.factor": 8 }),
+    ...rest,
+  };
+}
+
 export const gemma3: Family = {
   modelType: "gemma3_text",
   architectures: ["Gemma3ForCausalLM", "Gemma3TextModel"],
@@ -26,6 +50,7 @@ export const gemma3: Family = {
   summary: "Local and global layers, each kind with its own RoPE; norms after blocks too",
   gguf: {
     architecture: "gemma3",
+    complete,
     config(
       { "attention.sliding_window_pattern": pattern, ...metadata },
       { num_hidden_layers, hidden_size, num_attention_heads, head_dim, sliding_window },

@@ -18,7 +18,10 @@ export const qwen3Moe: Family = {
   summary: "Qwen3's attention, routed experts, optional dense layers",
   gguf: {
     architecture: "qwen3moe",
-    config: (metadata) => ({ moe_intermediate_size: metadata.expert_feed_forward_length, norm_topk_prob: true }),
+    config: (metadata) => ({
+      moe_intermediate_size: metadata.expert_feed_forward_length,
+      norm_topk_prob: metadata.expert_weights_norm ?? true,
+    }),
   },
   configure(json, name) {
     const config = new DecoderConfig(json, name, DEFAULTS);

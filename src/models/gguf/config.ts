@@ -6,6 +6,7 @@ import { FAMILIES } from "../families/index.js";
 import { type Json, parseWith } from "../json.js";
 import type { GgufCheckpoint } from "./files.js";
 import { section } from "./header.js";
+import { checkedMetadata } from "./stated.js";
 
 const count = z.number().int().min(0).default(0);
 const positive = z.number().positive().optional();
@@ -23,6 +24,7 @@ const architectureSchema = z.object({
   "attention.head_count_kv": optionalSize,
   "attention.key_length": optionalSize,
   "attention.layer_norm_rms_epsilon": z.number().optional(),
+  "attention.layer_norm_epsilon": z.number().optional(),
   "attention.sliding_window": count,
   "attention.causal": z.literal(true).optional(),
   "rope.dimension_count": optionalSize,
@@ -38,9 +40,28 @@ const architectureSchema = z.object({
   "rope.scaling.yarn_truncate": z.boolean().optional(),
 });
 
+type Stated = z.output<typeof architectureSchema>;
+
+/** A family's default is transformers', and says nothing of what a GGUF file meant to state. */
+function demandComplete(stated: Stated, hasFactors: boolean, name: string): void {
+  const type = stated["rope.scaling.type"];
+  const rules = [
+    [
+      (stated["attention.layer_norm_rms_epsilon"] ?? stated["attention.layer_norm_epsilon"]) !== undefined,
+      "the epsilon of its norms, attention.layer_norm_rms_epsilon, is missing",
+    ],
+    [stated.expert_count === 0 || stated.expert_used_count > 0, "expert_used_count is missing"],
+    [
+      hasFactors || type === "longrope" || (stated["rope.scaling.attn_factor"] ?? 1) === 1,
+      "rope.scaling.attn_factor is supported only with LongRoPE",
+    ],
+  ] as const;
+  for (const [holds, fault] of rules) if (!holds) throw new PlanrunError("model_unsupported", `${name}: ${fault}`);
+}
+
 const [SHORT_FACTORS, LONG_FACTORS] = ["rope_factors_short.weight", "rope_factors_long.weight"];
 
-function ropeScaling(stated: z.output<typeof architectureSchema>, hasFactors: boolean): Json {
+function ropeScaling(stated: Stated, hasFactors: boolean): Json {
   const type = stated["rope.scaling.type"];
   const factor = stated["rope.scaling.factor"] || stated["rope.scale_linear"];
   if (hasFactors || type === "longrope") {
@@ -63,7 +84,8 @@ function ropeScaling(stated: z.output<typeof architectureSchema>, hasFactors: bo
 }
 
 /** A GGUF file's family, and what the file says as a config.json would say it. */
-export function ggufConfig({ metadata, tensors }: GgufCheckpoint, name: string): { family: Family; config: Json } {
+export function ggufConfig(checkpoint: GgufCheckpoint, name: string): { family: Family; config: Json } {
+  const { metadata, tensors } = checkpoint;
   const architecture = metadata.get("general.architecture");
   const candidates = FAMILIES.filter(({ gguf }) => gguf.architecture === architecture);
   if (candidates.length === 0) {
@@ -75,8 +97,10 @@ export function ggufConfig({ metadata, tensors }: GgufCheckpoint, name: string):
       hint: `supported: ${[...new Set(FAMILIES.map(({ gguf }) => gguf.architecture))].join(", ")}`,
     });
   }
-  const own = section(metadata, `${architecture}.`);
+  const written = section(metadata, `${architecture}.`);
+  const own = checkedMetadata(candidates[0].gguf.complete?.(written, checkpoint) ?? written, name);
   const stated = parseWith(architectureSchema, own, name);
+  demandComplete(stated, tensors.has(LONG_FACTORS), name);
   // A key that is undefined stands for none, and not for a family's default.
   const common = {
     vocab_size: tensors.get("token_embd.weight")?.shape[0],

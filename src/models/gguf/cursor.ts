@@ -1,13 +1,11 @@
 import type { ByteSource } from "../../host/host.js";
 import { formatBytes } from "../../host/text.js";
 import { corruptFile } from "../stored.js";
+import { UTF8 } from "../text/token-bytes.js";
 
 /** Several times the largest real header, nearly all of which is its tokenizer. */
 export const MAX_HEADER_BYTES = 64 * 2 ** 20;
 const FIRST_READ_BYTES = 2 ** 16;
-
-/** A token may be a byte-order mark, which a decoder would otherwise drop. */
-export const UTF8 = new TextDecoder("utf-8", { ignoreBOM: true });
 
 /** Reads through the start of a file whose header does not say how long it is, fetching more only as it is needed. */
 export class Cursor {

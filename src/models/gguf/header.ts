@@ -5,10 +5,11 @@ import type { ByteSource } from "../../host/host.js";
 import { quote } from "../../host/text.js";
 import { refuseLfsPointer } from "../json.js";
 import { corruptFile, misplaced, type StoredTensor } from "../stored.js";
-import { Cursor, UTF8 } from "./cursor.js";
+import { UTF8 } from "../text/token-bytes.js";
+import { Cursor } from "./cursor.js";
 import { GGUF_ENCODINGS, ggufTypeName } from "./types.js";
 
-type Scalar = number | boolean | string;
+export type Scalar = number | boolean | string;
 
 /** An array, which is decoded only if it is asked for. */
 export interface GgufList {

@@ -1,11 +1,10 @@
 import { z } from "zod/v3";
-import { PlanrunError } from "../../host/errors.js";
 import type { ModelFiles } from "../../host/host.js";
-import { quote } from "../../host/text.js";
 import { generationSchema } from "../../plan/schema.js";
 import { parseWith } from "../json.js";
 import type { Model, ModelDefaults } from "../model.js";
 import type { Checkpoint } from "../stored.js";
+import { refuseUntakenGguf } from "../untaken.js";
 import { predictorReader, WeightCatalog } from "../weights.js";
 import { ggufConfig } from "./config.js";
 import { readGgufCheckpoint } from "./files.js";
@@ -35,18 +34,6 @@ function readDefaults(metadata: Metadata, name: string, endTokens: readonly numb
   };
 }
 
-/** A tensor that the blocks did not take means arithmetic that they do not do. Drafting layers and vision towers may be left. */
-function refuseUntaken(weights: WeightCatalog, layers: number, name: string): void {
-  const left = weights
-    .untaken()
-    .find((tensor) => /^(output|token_embd)/.test(tensor) || Number(/^blk\.(\d+)\./.exec(tensor)?.[1]) < layers);
-  if (left !== undefined)
-    throw new PlanrunError(
-      "model_unsupported",
-      `${name} has the tensor ${quote(left)}, which its architecture has no use for`,
-    );
-}
-
 export function ggufCatalogOf({ tensors }: Checkpoint): WeightCatalog {
   return new WeightCatalog(tensors, { isGguf: true, configName: "its metadata", types: [...GGUF_ENCODINGS.keys()] });
 }
@@ -59,7 +46,7 @@ export async function readGgufModel(files: ModelFiles, chosen: string): Promise<
   const settings = tokenizerSettings(metadata, name);
   const [weights, build] = [ggufCatalogOf(checkpoint), family.configure(config, name)];
   const graph = build(weights);
-  refuseUntaken(weights, Number(config.num_hidden_layers), name);
+  refuseUntakenGguf(weights, Number(config.num_hidden_layers), name);
   return {
     files,
     graph,

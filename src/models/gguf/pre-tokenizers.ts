@@ -1,3 +1,5 @@
+import { seenBy } from "../text/characters.js";
+
 /** How byte-level BPE cuts a text into words before it merges. */
 export interface PreTokenizer {
   /** Each cuts every piece so far into its matches and what lies between them. */
@@ -63,8 +65,22 @@ export const PRE_TOKENIZERS: ReadonlyMap<string, PreTokenizer> = new Map(
   KINDS.flatMap(([names, kind]) => names.split(" ").map((name) => [name, kind] as const)),
 );
 
+function cutterOf(source: string): (text: string) => string[] {
+  const pattern = new RegExp(`(${source})`, "u");
+  const seen = seenBy(pattern, "unassigned15");
+  return (text) => {
+    let end = 0;
+    return seen(text)
+      .split(pattern)
+      .filter(Boolean)
+      .map(({ length }) => {
+        end += length;
+        return text.slice(end - length, end);
+      });
+  };
+}
+
 export function wordSplitter({ patterns }: PreTokenizer): (text: string) => string[] {
-  const cutters = patterns.map((pattern) => new RegExp(`(${pattern})`, "u"));
-  return (text) =>
-    cutters.reduce((pieces, cutter) => pieces.flatMap((piece) => piece.split(cutter)), [text]).filter(Boolean);
+  const cutters = patterns.map(cutterOf);
+  return (text) => cutters.reduce((pieces, cut) => pieces.flatMap(cut), [text]);
 }

@@ -1,6 +1,6 @@
-import type { Tokenizer } from "../tokenizer.js";
-import { UTF8 } from "./cursor.js";
-import type { Metadata } from "./header.js";
+import { UTF8 } from "../text/token-bytes.js";
+import { type AddedToken, lookupIn, type Tokenizer, wellFormed } from "../text/tokenizer.js";
+import type { Metadata, Scalar } from "./header.js";
 import { byteLevelBpe, sentencePiece } from "./segmenters.js";
 import { TOKEN_TYPE, type TokenizerSettings, Vocabulary } from "./vocabulary.js";
 
@@ -8,17 +8,21 @@ const { normal, unknown, control, userDefined, byte } = TOKEN_TYPE;
 const NEVER_TRIMMING = ["<unk>", "<s>", "<|endoftext|>"];
 const encoder = new TextEncoder();
 
+function addedTokensOf({ texts, types }: Vocabulary, trims: boolean): AddedToken[] {
+  return texts.flatMap((text, id) => {
+    const special = types[id] === control || types[id] === unknown || (trims && text === "</s>");
+    return text !== "" && (special || types[id] === userDefined) ? { id, text, special } : [];
+  });
+}
+
 /** Cuts a text at the tokens that are matched whole, the longest of them first. */
-function specialSplitter({ texts, types, ids }: Vocabulary, trims: boolean): (text: string) => (string | number)[] {
-  const isWhole = (text: string, token: number): boolean =>
-    text !== "" &&
-    (types[token] === control ||
-      types[token] === userDefined ||
-      types[token] === unknown ||
-      (trims && text === "</s>"));
-  const specials = texts
-    .filter(isWhole)
-    .map((text) => ({ text, bytes: encoder.encode(text).length }))
+function specialSplitter(
+  added: readonly AddedToken[],
+  { ids }: Vocabulary,
+  trims: boolean,
+): (text: string) => (string | number)[] {
+  const specials = added
+    .map(({ text }) => ({ text, bytes: encoder.encode(text).length }))
     .sort((a, b) => b.bytes - a.bytes)
     .map(({ text }) => text);
   const cut = (piece: string, special: string): (string | number)[] => {
@@ -44,7 +48,8 @@ export function ggufTokenizer(settings: TokenizerSettings, metadata: Metadata, n
   const vocabulary = new Vocabulary(metadata, name);
   const { texts, types } = vocabulary;
   const segmenter = settings.kind === "bpe" ? byteLevelBpe(vocabulary, settings.pre) : sentencePiece(vocabulary);
-  const split = specialSplitter(vocabulary, settings.trimsAfterSpecial);
+  const addedTokens = addedTokensOf(vocabulary, settings.trimsAfterSpecial);
+  const split = specialSplitter(addedTokens, vocabulary, settings.trimsAfterSpecial);
   const named = Object.entries(settings.named).filter(
     (entry): entry is [string, number] => texts[entry[1] ?? -1] !== undefined,
   );
@@ -59,14 +64,18 @@ export function ggufTokenizer(settings: TokenizerSettings, metadata: Metadata, n
   };
 
   return {
-    encode(text, framed) {
-      const tokens = split(text.replace(/\p{Surrogate}/gu, "\uFFFD")).flatMap((piece) =>
-        typeof piece === "number" ? piece : segmenter.encode(settings.addsSpace ? ` ${piece}` : piece),
+    encode(text, framed, escaping) {
+      const idOf = lookupIn(vocabulary.ids, escaping);
+      const tokens = split(wellFormed(text)).flatMap((piece) =>
+        typeof piece === "number"
+          ? piece
+          : segmenter.encode((settings.addsSpace ? " " : "") + (escaping?.unescape(piece) ?? piece), idOf),
       );
       if (framed && start !== undefined && tokens[0] !== start) tokens.unshift(start);
       if (framed && settings.addsEos && eos !== undefined) tokens.push(eos);
       return tokens;
     },
+    addedTokensIn: (text) => split(text).filter((piece) => typeof piece === "number"),
     decode(tokens) {
       const bytes = tokens.flatMap(bytesOf);
       return UTF8.decode(Uint8Array.from(settings.addsSpace && bytes[0] === 32 ? bytes.slice(1) : bytes));
@@ -74,9 +83,30 @@ export function ggufTokenizer(settings: TokenizerSettings, metadata: Metadata, n
     bytesOf: (token) => Uint8Array.from(bytesOf(token)),
     isSpecial: (token) => types[token] === control,
     spellings: () => texts.map((text) => (/^\[PAD\d+\]$/.test(text) ? undefined : text)),
+    source() {
+      const entries = [...metadata].filter(([key]) => key.startsWith("tokenizer."));
+      const values = new Map(entries.map(([key, value]) => [key, typeof value === "object" ? value.items() : value]));
+      return { kind: "gguf", name, settings, values };
+    },
+    addedTokens,
     endTokens: vocabulary.endTokens,
     chatStart: start,
     namedTokens: Object.fromEntries(named.map(([key, token]) => [key, texts[token]])),
     chatTemplate: typeof template === "string" ? template : undefined,
   };
+}
+
+export interface GgufTokenizerSource {
+  readonly kind: "gguf";
+  readonly name: string;
+  readonly settings: TokenizerSettings;
+  /** The tokenizer's metadata. */
+  readonly values: ReadonlyMap<string, Scalar | Scalar[]>;
+}
+
+export function ggufTokenizerFrom({ name, settings, values }: GgufTokenizerSource): Tokenizer {
+  const entries = [...values].map(
+    ([key, value]) => [key, Array.isArray(value) ? { length: value.length, items: () => [...value] } : value] as const,
+  );
+  return ggufTokenizer(settings, new Map(entries), name);
 }

@@ -1,7 +1,7 @@
 import { createInterface } from "node:readline";
 import type { ModelSession } from "../../engine/session.js";
 import { isRefusal } from "../../host/errors.js";
-import type { ChatMessage } from "../../models/chat.js";
+import type { ChatMessage } from "../../models/text/chat.js";
 import { EXIT, hasReader, Interrupted, paint, printModelText } from "./terminal.js";
 import { checkedFlags, type ModelFlags, type SamplingFlags, withSession } from "./with-session.js";
 

@@ -6,6 +6,7 @@ import { explanationText } from "../../validate/explain/text.js";
 import { validate } from "../../validate/validated.js";
 import { saveFile } from "../files.js";
 import { nodeHost } from "../host.js";
+import { demandOwnFiles } from "../inputs.js";
 import { diagnosticText, printJson } from "./terminal.js";
 
 interface ExplainFlags {
@@ -24,7 +25,11 @@ export async function explainCommand(
   const validated = await validate(nodeHost, plan, { profile, model: model ?? true, locked, onNotice: console.error });
   for (const found of validated.diagnostics)
     if (found.code !== "device_skipped") console.error(diagnosticText(process.stderr, found));
-  if (html !== undefined) await saveFile(html, explanationPage(await explain(validated), basename(plan)));
+  if (html !== undefined) {
+    const page = explanationPage(await explain(validated), basename(plan));
+    await demandOwnFiles({ "--html": html });
+    await saveFile(html, page);
+  }
   if (ir) {
     const text = `${(await levelLines(validated, ir)).join("\n")}\n`;
     if (json) printJson({ level: ir, text });

@@ -3,7 +3,6 @@ import { isError } from "../../plan/diagnostic.js";
 import { readPlanText } from "../../plan/files.js";
 import { formatPlan } from "../../plan/format.js";
 import { resolveLayers } from "../../plan/layers.js";
-import { MAX_PLAN_BYTES } from "../../plan/source.js";
 import { nodeDisk } from "../disk.js";
 import { saveFile } from "../files.js";
 import { type PlanFile, readPlans } from "./plan-paths.js";
@@ -14,12 +13,12 @@ interface FmtFlags {
   readonly resolve?: boolean;
 }
 
-/** Says whether the file was already in canonical form. */
+/** Says whether the file was already in canonical form. Its line ends are the checkout's, and no part of that. */
 async function formatFile({ file }: PlanFile, check: boolean): Promise<boolean> {
   const [text, options] = readPlanText(nodeDisk, file);
   const formatted = formatPlan(text, resolveLayers(text, options, nodeDisk).value);
-  if (Buffer.from(formatted).equals(nodeDisk.read(file, MAX_PLAN_BYTES))) return true;
-  if (!check) await saveFile(file, formatted);
+  if (formatted === text.replaceAll("\r\n", "\n")) return true;
+  if (!check) await saveFile(file, text.includes("\r\n") ? formatted.replaceAll("\n", "\r\n") : formatted);
   console.log(`${file}: ${check ? "not in canonical form" : "rewritten"}`);
   return false;
 }

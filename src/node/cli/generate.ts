@@ -1,6 +1,7 @@
 import type { Request } from "../../engine/generation/prompter.js";
 import type { Reply } from "../../engine/generation/reply.js";
-import { saveFile } from "../files.js";
+import { PRIVATE, saveFile } from "../files.js";
+import { demandOwnFiles } from "../inputs.js";
 import { hasReader, printJson, printModelText, UsageError } from "./terminal.js";
 import { checkedFlags, type ModelFlags, type SamplingFlags, withSession } from "./with-session.js";
 
@@ -46,13 +47,14 @@ export async function generateCommand(
       beforeLoad: (prompter) => prompter.prepare(request, sampling),
     },
     async (session, signal) => {
+      await demandOwnFiles({ "--record": recordPath });
       const options = { ...sampling, logits, signal };
       const reply =
         "messages" in request ? session.chat(request.messages, options) : session.generate(request.prompt, options);
-      if (!(json || logits)) await stream(reply, session.prompter.hasTokenizer);
+      if (!(json || logits)) await stream(reply, session.prompter.tokenizer !== undefined);
       const { record, ...result } = await reply.result;
       if (json || logits) printJson(result);
-      if (recordPath !== undefined) await saveFile(recordPath, `${JSON.stringify(record, null, 2)}\n`);
+      if (recordPath !== undefined) await saveFile(recordPath, `${JSON.stringify(record, null, 2)}\n`, PRIVATE);
     },
   );
 }

@@ -1,49 +1,12 @@
 #!/usr/bin/env node
-import { Command, InvalidArgumentError, Option } from "commander";
-import { BYTE_SIZE_RULE, parseByteSize } from "../../host/byte-size.js";
+import { Command, Option } from "commander";
+import { watchInputs } from "../inputs.js";
 import { launcher } from "../mpi/launcher.js";
 import { VERSION } from "../package.js";
+import { count, number, refuseRepeats, repeated, size, tokenList, upTo } from "./arguments.js";
 import { runReporting } from "./report.js";
 
 const RANKED_COMMANDS = ["generate", "chat", "run", "bench", "tune", "perplexity", "replay", "serve", "embed"];
-
-function number(text: string): number {
-  if (text.trim() === "" || !Number.isFinite(Number(text))) throw new InvalidArgumentError("It must be a number.");
-  return Number(text);
-}
-
-function count(text: string): number {
-  if (!/^[1-9]\d{0,8}$/.test(text)) throw new InvalidArgumentError("It must be a whole number above 0.");
-  return Number(text);
-}
-
-function upTo(most: number): (text: string) => number {
-  return (text) => {
-    if (!/^\d+$/.test(text) || Number(text) > most)
-      throw new InvalidArgumentError(`It must be a whole number from 0 to ${most}.`);
-    return Number(text);
-  };
-}
-
-function repeated(text: string, earlier: string[] = []): string[] {
-  return [...earlier, text];
-}
-
-function size(text: string): number {
-  const bytes = parseByteSize(/^\d+$/.test(text) ? `${text} B` : text);
-  if (bytes === undefined) throw new InvalidArgumentError(`It ${BYTE_SIZE_RULE}.`);
-  return bytes;
-}
-
-function tokenList(text: string): number[] {
-  const items = text
-    .replace(/^\s*\[|\]\s*$/g, "")
-    .split(/[\s,]+/)
-    .filter(Boolean);
-  if (!items.every((item) => /^-?\d+$/.test(item)))
-    throw new InvalidArgumentError("It must be whole numbers with commas between.");
-  return items.map(Number);
-}
 
 function modelCommand(program: Command, name: string, description: string, plan = "<plan>"): Command {
   return program
@@ -83,6 +46,7 @@ function buildProgram(): Command {
     .configureHelp({ showGlobalOptions: true })
     .exitOverride()
     .hook("preAction", (_, command) => {
+      watchInputs();
       command.setOptionValue("locked", program.opts().locked);
       if (program.opts().debug) process.env.PLANRUN_DRIVER_LOG = "1";
       // At once, so that a rank that is refused can tell the others.
@@ -103,7 +67,11 @@ function buildProgram(): Command {
     .option("--system <text>", "a system message")
     .action(async (plan, flags) => (await import("./chat.js")).chatCommand(plan, flags));
 
-  modelCommand(program, "serve", "serve the plan with OpenAI's API, and a playground; PLANRUN_API_KEY sets a key")
+  modelCommand(
+    program,
+    "serve",
+    "serve the plan with OpenAI's API, and a playground; PLANRUN_API_KEY sets a key, and PLANRUN_API_KEYS several",
+  )
     .option("--host <address>", "the address to listen on", "127.0.0.1")
     .option("--port <number>", "0 takes a free one", upTo(65535), 8080)
     .option("--record-dir <folder>", "keep each reply's run record here, named by its id")
@@ -163,12 +131,15 @@ function buildProgram(): Command {
 
   program
     .command("validate")
-    .description("check plans; by default their structure alone, offline")
+    .description("check plans, at every stage for which they or the flags name what it needs")
     .argument("<path...>", "plan files, folders or globs")
-    .option("--profile <profile>", 'add the device stage, against a profile file or "local"')
-    .addOption(new Option("--model <model>", "add the model stage, with this model").conflicts("withModel"))
-    .option("--with-model", "add the model stage, with each plan's own model")
-    .option("--policy <schema>", "a JSON Schema of your own that each plan must also meet")
+    .option("--profile <profile>", 'a machine to check them for: a profile file, or "local"; may be repeated', repeated)
+    .addOption(new Option("--model <model>", "in place of each plan's own").conflicts("withModel"))
+    .option("--with-model", "refuse a plan that names no model")
+    .addOption(
+      new Option("--structure-only", "check the text alone, offline").conflicts(["profile", "model", "withModel"]),
+    )
+    .option("--policy <schema>", "a JSON Schema of your own that each plan must also meet; may be repeated", repeated)
     .option("--strict", "fail on warnings too")
     .addOption(
       new Option("--format <format>", "how to report").choices(["text", "json", "github", "sarif"]).default("text"),
@@ -231,8 +202,12 @@ function buildProgram(): Command {
     .description("list every candidate device, and why an unusable one is so")
     .option("--json", "print one JSON document")
     .option("--memory <size>", "the memory to record for each device, such as 8GiB", size)
-    .option("--save-profile <file>", "write the profile, for validating plans elsewhere")
+    .option(
+      "--save-profile <file>",
+      "write the profile, for validating plans elsewhere; one that exists keeps what you stated in it",
+    )
     .action(async (flags) => (await import("./devices.js")).devicesCommand(flags));
+  program.commands.forEach(refuseRepeats);
   return program;
 }
 

@@ -1,13 +1,15 @@
 import { copyFile, rm } from "node:fs/promises";
 import { join, resolve } from "node:path";
-import { PlanrunError } from "../../host/errors.js";
-import type { TransferOptions } from "../../host/host.js";
+import { isRefusal, PlanrunError } from "../../host/errors.js";
+import type { ModelFiles, TransferOptions } from "../../host/host.js";
 import { containedName } from "../../host/model-names.js";
 import { formatBytes } from "../../host/text.js";
+import { isGraphModel } from "../../models/kinds.js";
 import { digestsOf, findLock, LOCK_FILE, type LockedModel, lockKey, lockText, readLock } from "../../models/lock.js";
 import { lockIdentities, type Named, openLocked } from "../../models/locked-files.js";
 import { fileNamesOf, type ModelSource, modelFrom, referenceOf } from "../../models/model.js";
-import { TOKENIZER_FILES } from "../../models/tokenizer.js";
+import { readPredictorSource } from "../../models/predictor-source.js";
+import { TOKENIZER_FILES } from "../../models/text/tokenizer.js";
 import { isError, PlanError } from "../../plan/diagnostic.js";
 import { internalsOf } from "../../plan/execution-plan.js";
 import { NO_MODEL } from "../../validate/stages.js";
@@ -24,8 +26,13 @@ interface PullFlags {
 
 const { disk } = nodeHost;
 
-/** The models that the plans name, their drafters included. */
-async function modelsOf(paths: readonly string[]): Promise<Named[]> {
+interface Wanted extends Named {
+  /** It is a `prediction_source`, which need not be a whole model. */
+  readonly mayBePart?: boolean;
+}
+
+/** The models that the plans name, with all that they draft with. */
+async function modelsOf(paths: readonly string[]): Promise<Wanted[]> {
   const { plans } = await readPlans(paths);
   const faults = plans.flatMap(({ diagnostics }) => diagnostics).filter(isError);
   if (faults.length > 0) throw new PlanError(faults);
@@ -33,11 +40,24 @@ async function modelsOf(paths: readonly string[]): Promise<Named[]> {
     if (!plan) return [];
     const { data, base, source } = internalsOf(plan);
     if (data.model === undefined) throw new PlanError([source.locate({ ...NO_MODEL, hint: "add a model key" })]);
-    return [data.model, ...(data.drafting.mode === "external" ? [data.drafting.model] : [])].map((model) => ({
-      reference: referenceOf(model),
-      base,
-    }));
+    const models = [data.model, ...(data.drafting.mode === "external" ? [data.drafting.model] : [])];
+    return [
+      ...models.map((model) => ({ reference: referenceOf(model), base })),
+      ...(data.prediction_source ? [{ reference: referenceOf(data.prediction_source), base, mayBePart: true }] : []),
+    ];
   });
+}
+
+/** A whole model is pinned whole, since another plan may run it. Its tokenizer is checked now, as the lock keeps no copy to validate. */
+async function readSource(files: ModelFiles, { mayBePart }: Wanted): Promise<ModelSource> {
+  try {
+    const model = await modelFrom(files);
+    if (!isGraphModel(model)) await model.readTokenizer();
+    return model;
+  } catch (error) {
+    if (!mayBePart || !isRefusal(error)) throw error;
+    return (await readPredictorSource(files)).source;
+  }
 }
 
 /** What validation reads of a file, for the lock to keep. */
@@ -65,15 +85,16 @@ async function copyTo(folder: string, { files }: ModelSource, entry: LockedModel
 }
 
 async function pullModel(
-  named: Named,
+  named: Wanted,
   lockFolder: string,
   { to, locked }: PullFlags,
   options: TransferOptions,
 ): Promise<LockedModel> {
-  const model = await modelFrom(
+  const model = await readSource(
     await (locked
       ? openLocked(nodeHost, named.base, named, undefined, options)
       : nodeHost.openModel(named.reference, named.base, options)),
+    named,
   );
   const { files } = model;
   const names = fileNamesOf(model);

@@ -10,8 +10,9 @@ import { printable, quote } from "../../host/text.js";
 import { demandGraphModel } from "../../models/kinds.js";
 import { type TensorToSave, tensorFileBytes } from "../../models/tensor-file.js";
 import { demandAnyModel } from "../../validate/stages.js";
-import { saveFile } from "../files.js";
+import { PRIVATE, saveFile } from "../files.js";
 import { nodeHost } from "../host.js";
+import { demandOwnFiles } from "../inputs.js";
 import { isSilentRank } from "../mpi/launcher.js";
 import { printJson, UsageError } from "./terminal.js";
 import { type ModelFlags, withStatus } from "./with-session.js";
@@ -56,6 +57,7 @@ export function runCommand(path: string, { locked, params, outputs, record, json
     if (record !== undefined) demandRecordable(inputs);
     const session = await openGraphSession(nodeHost, plan, model, options);
     try {
+      await demandOwnFiles({ "--outputs": outputs, "--record": record });
       for (const [name, { data }] of given.params) session.setParam(name, data);
       const values = await session.run(inputs);
       if (isSilentRank()) return;
@@ -70,7 +72,11 @@ export function runCommand(path: string, { locked, params, outputs, record, json
       );
       await saveFile(outputs, tensorFileBytes(results));
       if (record !== undefined)
-        await saveFile(record, `${JSON.stringify(await recordRun(nodeHost, plan, model, profile, inputs, values))}\n`);
+        await saveFile(
+          record,
+          `${JSON.stringify(await recordRun(nodeHost, plan, model, profile, inputs, values))}\n`,
+          PRIVATE,
+        );
       status.clear();
       const { device, fallbacks, stats } = session;
       if (json) printJson({ outputs: results, device, fallbacks, stats });

@@ -30,11 +30,18 @@ async function prepareFolder(path: string): Promise<void> {
   }
 }
 
+function keysOfEnvironment(): string[] {
+  const { PLANRUN_API_KEY: one, PLANRUN_API_KEYS: list } = process.env;
+  const several = list?.split(/[\s,]+/).filter(Boolean);
+  // It is more likely a secret that was not passed on than a wish for none.
+  if (one === "") throw new UsageError("PLANRUN_API_KEY is set, and empty");
+  if (several?.length === 0) throw new UsageError("PLANRUN_API_KEYS is set, and empty");
+  return [...(one === undefined ? [] : [one]), ...(several ?? [])];
+}
+
 export async function serveCommand(plan: string, flags: ServeFlags): Promise<void> {
   const { host, port, recordDir, model, locked, allowHost = [], allowOrigin = [] } = flags;
-  const { PLANRUN_API_KEY: apiKey } = process.env;
-  // It is more likely a secret that was not passed on than a wish for none.
-  if (apiKey === "") throw new UsageError("PLANRUN_API_KEY is set, and empty");
+  const apiKeys = keysOfEnvironment();
   if (host === "") throw new UsageError("--host is empty");
   await withStatus(async (reporting, status) => {
     const terminated = new AbortController();
@@ -49,8 +56,8 @@ export async function serveCommand(plan: string, flags: ServeFlags): Promise<voi
     const server = new ApiServer(
       {
         ...flags,
-        ...{ hosts: [host, ...allowHost], origins: allowOrigin, apiKey, maxBodyBytes: flags.maxBody },
-        onFault: (message) => status.notice(printable(`a request failed: ${message}`)),
+        ...{ hosts: [host, ...allowHost], origins: allowOrigin, apiKeys, maxBodyBytes: flags.maxBody },
+        onNotice: (message) => status.notice(printable(message)),
       },
       new Promise((resolve) => {
         provide = resolve;
@@ -65,7 +72,7 @@ export async function serveCommand(plan: string, flags: ServeFlags): Promise<voi
     });
     if (!service) return;
     try {
-      if (!apiKey && !/^(localhost|127\.[\d.]+|::1)$/.test(host))
+      if (apiKeys.length === 0 && !/^(localhost|127\.[\d.]+|::1)$/.test(host))
         status.notice("other machines can reach this server, and PLANRUN_API_KEY is not set");
       status.notice(printable(`serving ${service.name} at ${url}`));
       if (!stop.aborted) await once(stop, "abort");

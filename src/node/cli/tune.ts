@@ -5,9 +5,8 @@ import { placeModel } from "../../engine/place-model.js";
 import { candidatesFor } from "../../engine/tuning/candidates.js";
 import { type Rebuild, tune } from "../../engine/tuning/tune.js";
 import { PlanrunError } from "../../host/errors.js";
-import { type DeviceProfile, deviceName, findDevice, type Geometries, type Profile } from "../../host/profile.js";
+import { type DeviceProfile, deviceName, findDevice } from "../../host/profile.js";
 import { internalsOf } from "../../plan/execution-plan.js";
-import { readProfileFile } from "../../plan/files.js";
 import { worldSize } from "../../plan/structure.js";
 import { contextTokensOf } from "../../planner/bounds.js";
 import { targetOf } from "../../planner/target.js";
@@ -15,8 +14,8 @@ import { hasPackedWeights } from "../../planner/transformation.js";
 import { checkProgram } from "../../validate/model.js";
 import { demandModel, localMachine } from "../../validate/stages.js";
 import { demandSuitableModel } from "../../validate/validated.js";
-import { saveFile, statIfPresent } from "../files.js";
 import { nodeHost } from "../host.js";
+import { ProfileFile } from "./profile-file.js";
 import { printJson } from "./terminal.js";
 import { type ModelFlags, withStatus } from "./with-session.js";
 
@@ -29,19 +28,8 @@ interface TuneFlags extends ModelFlags {
 
 const DECODE_STEPS = 12;
 
-/** Only the tuned device's geometries change. A profile that lacks the device gets it as this machine has it. */
-function withGeometries(profile: Profile, local: DeviceProfile, geometries: Geometries): Profile {
-  const own = findDevice(profile, local);
-  const devices = own ? profile.devices : [...profile.devices, local];
-  return {
-    ...profile,
-    devices: devices.map((device) => (device === (own ?? local) ? { ...device, geometries } : device)),
-  };
-}
-
 export async function tuneCommand(path: string, flags: TuneFlags): Promise<void> {
   const { saveProfile, runs } = flags;
-  const existing = (await statIfPresent(saveProfile))?.size ? readProfileFile(nodeHost.disk, saveProfile) : undefined;
   await withStatus(async (reporting, status) => {
     const options = { ...reporting, locked: flags.locked };
     const { plan } = await validateHere(nodeHost, path, options);
@@ -54,6 +42,8 @@ export async function tuneCommand(path: string, flags: TuneFlags): Promise<void>
     const decodeSteps = Math.min(DECODE_STEPS, context >> 1);
     const prompt = syntheticPrompt(Math.min(flags.promptTokens, context - decodeSteps), model.graph.vocabularySize);
     const { profile: machine } = await localMachine(nodeHost, plan);
+    // A file that is no profile is refused before the work. It is opened again after it, since the user may edit it meanwhile.
+    await ProfileFile.open(saveProfile, machine);
 
     const placement = await placeModel(nodeHost, plan, model, options);
     try {
@@ -85,8 +75,9 @@ export async function tuneCommand(path: string, flags: TuneFlags): Promise<void>
         flights: spec.backend === "webgpu" ? [1, 2, 3] : [],
         onRound: (done, total) => status.bar(done / total, `round ${done + 1} of ${total}`),
       });
-      const profile = withGeometries(existing ?? machine, findDevice(machine, spec) as DeviceProfile, geometries);
-      await saveFile(saveProfile, `${JSON.stringify(profile, null, 2)}\n`);
+      const file = await ProfileFile.open(saveProfile, machine);
+      file.set(findDevice(machine, spec) as DeviceProfile, [[["geometries"], geometries]]);
+      await file.save();
       status.clear();
       if (flags.json) return printJson({ device: spec, geometries, changes });
       for (const { part, to, speedup } of changes)

@@ -4,18 +4,19 @@ import { printable } from "../../host/text.js";
 import { type Diagnostic, isError } from "../../plan/diagnostic.js";
 import { type ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
 import { githubAnnotation, sarifLog } from "../../validate/render.js";
-import type { Report } from "../../validate/stages.js";
+import type { Report, StageOptions } from "../../validate/stages.js";
 import { nodeHost } from "../host.js";
 import { VERSION } from "../package.js";
 import { readPlans } from "./plan-paths.js";
-import { diagnosticText, EXIT, paint, printJson } from "./terminal.js";
+import { diagnosticText, EXIT, paint, printJson, UsageError } from "./terminal.js";
 
 interface ValidateFlags {
-  readonly profile?: string;
+  readonly profile?: readonly string[];
   readonly model?: string;
   readonly withModel?: true;
   readonly locked?: true;
-  readonly policy?: string;
+  readonly structureOnly?: true;
+  readonly policy?: readonly string[];
   readonly strict?: boolean;
   readonly format: "text" | "json" | "github" | "sarif";
 }
@@ -28,20 +29,36 @@ interface Verdict {
   readonly diagnostics: readonly Diagnostic[];
 }
 
-async function laterStages(
-  plan: ExecutionPlan,
-  { profile, locked, model, withModel = locked }: ValidateFlags,
-): Promise<Report> {
-  const asked = profile ?? model ?? withModel ?? internalsOf(plan).data.device_profile;
-  if (asked === undefined) return { stages: ["structure"], diagnostics: plan.validateStructure() };
+const identityOf = ({ file, line, column, message }: Diagnostic): string =>
+  JSON.stringify([file, line, column, message]);
+
+/** With several profiles, what is not found on all of them names its own. */
+function merged(reports: readonly Report[], profiles: readonly (string | undefined)[]): Report {
+  const found = reports.map(({ diagnostics }) => new Set(diagnostics.map(identityOf)));
+  const diagnostics = reports.flatMap((report, index) =>
+    report.diagnostics.flatMap((diagnostic) => {
+      if (found.every((own) => own.has(identityOf(diagnostic)))) return index === 0 ? diagnostic : [];
+      return { ...diagnostic, message: `with the profile ${profiles[index]}, ${diagnostic.message}` };
+    }),
+  );
+  return { stages: [...new Set(reports.flatMap(({ stages }) => stages))], diagnostics };
+}
+
+async function laterStages(plan: ExecutionPlan, flags: ValidateFlags, opened: StageOptions["opened"]): Promise<Report> {
+  const { profile, locked, structureOnly, model = flags.withModel } = flags;
+  const { data } = internalsOf(plan);
+  if (structureOnly || (profile ?? model ?? locked ?? data.model ?? data.device_profile) === undefined)
+    return { stages: ["structure"], diagnostics: plan.validateStructure() };
   const { runStages } = await import("../../validate/stages.js");
-  return runStages(nodeHost, plan, { profile, locked, model: model ?? withModel });
+  const [profiles, reports] = [profile ?? [undefined], [] as Report[]];
+  for (const own of profiles) reports.push(await runStages(nodeHost, plan, { profile: own, locked, model, opened }));
+  return merged(reports, profiles);
 }
 
 /** A fault in a base is found once for each plan that extends it. */
 function firstSightings(): (diagnostic: Diagnostic) => boolean {
   const seen = new Set<string>();
-  return ({ file, line, column, message }) => seen.size < seen.add(JSON.stringify([file, line, column, message])).size;
+  return (diagnostic) => seen.size < seen.add(identityOf(diagnostic)).size;
 }
 
 function textReport(
@@ -67,17 +84,21 @@ function uriOf(file: string): string {
 }
 
 export async function validateCommand(paths: readonly string[], flags: ValidateFlags): Promise<void> {
-  const policy =
-    flags.policy === undefined
-      ? undefined
-      : await (await import("../../validate/team-policy.js")).readTeamPolicy(nodeHost.disk, flags.policy);
+  if (flags.structureOnly && flags.locked)
+    throw new UsageError("--locked checks the model, which --structure-only leaves out");
+  const policies = await Promise.all(
+    (flags.policy ?? []).map(async (path) =>
+      (await import("../../validate/team-policy.js")).readTeamPolicy(nodeHost.disk, path),
+    ),
+  );
   const { plans, others } = await readPlans(paths);
   const verdicts: Verdict[] = [];
+  const opened = new Map();
   for (const { file, plan, diagnostics: faults } of plans) {
     const report = plan
-      ? await laterStages(plan, flags)
+      ? await laterStages(plan, flags, opened)
       : { stages: faults.length > 0 ? ["structure"] : [], diagnostics: faults };
-    const diagnostics = [...report.diagnostics, ...((plan && policy?.(plan)) ?? [])];
+    const diagnostics = [...report.diagnostics, ...policies.flatMap((policy) => (plan ? policy(plan) : []))];
     verdicts.push({
       file,
       valid: !diagnostics.some((diagnostic) => flags.strict || isError(diagnostic)),

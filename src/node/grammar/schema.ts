@@ -1,8 +1,10 @@
+import { sum } from "../../host/numbers.js";
 import { isRecord, quote } from "../../host/text.js";
 
 /** Narrows a JSON Schema to one that the grammar library handles soundly. Whatever matches the result matches the original. */
 
 const [MAX_SCHEMA_CHARACTERS, MAX_DEPTH] = [2 ** 16, 32];
+const TOO_LONG = `it is longer than ${MAX_SCHEMA_CHARACTERS} characters`;
 
 const NOTES = [
   "$schema",
@@ -56,7 +58,7 @@ const ESCAPED = String.raw`"\\\x00-\x1f`;
 
 function plainPattern(pattern: string): string {
   const classes: Record<string, string> = { ".": "", "\\S": " ", "\\D": "0-9", "\\W": "\\w" };
-  return pattern.replace(/\[(?:\\.|[^\]\\])*\]|\\.|\./g, (part) => {
+  return pattern.replace(/\[(?:\\.|[^\]\\])*\]?|\\.|\./g, (part) => {
     if (part.startsWith("["))
       return part
         .replace(/\\./g, (inner) => (inner === "\\s" && part[1] !== "^" ? " " : inner))
@@ -88,6 +90,7 @@ function narrowed(schema: unknown, depth: number): unknown {
     // It would let a further property take the name of a listed one.
     if (Object.keys(result.properties as object).length > 0) result.additionalProperties = false;
   }
+  if (String(pattern).length > MAX_SCHEMA_CHARACTERS) throw new Error(TOO_LONG);
   if (typeof pattern === "string") result.pattern = plainPattern(pattern);
   else if ((minLength ?? maxLength) !== undefined && !result.format)
     result.pattern = `[^${ESCAPED}]{${minLength ?? 0},${maxLength ?? ""}}`;
@@ -100,9 +103,26 @@ function narrowed(schema: unknown, depth: number): unknown {
   return result.pattern === undefined ? result : { ...result, minLength: undefined, maxLength: undefined };
 }
 
+/** The library spells out a repetition up to this count, with a mask of the vocabulary for each. Equal patterns share theirs. */
+const SPELT_OUT = 128;
+const MAX_REPEATS = 16 * SPELT_OUT;
+
+function repeatsOf(pattern: string): number {
+  const bounds = [...pattern.matchAll(/\{(\d+)(?:,(\d*))?\}/g)];
+  return sum(bounds.map(([, least, most]) => Math.min(SPELT_OUT, Number(most || least))));
+}
+
 /** It throws the reason if the schema has a keyword that would be ignored. */
 export function grammarSchemaOf(schema: object): string {
-  const text = JSON.stringify(narrowed(schema, 0));
-  if (text.length > MAX_SCHEMA_CHARACTERS) throw new Error(`it is longer than ${MAX_SCHEMA_CHARACTERS} characters`);
+  const patterns = new Set<string>();
+  const text = JSON.stringify(narrowed(schema, 0), (key, value: unknown) => {
+    if (key === "pattern" && typeof value === "string") patterns.add(value);
+    return value;
+  });
+  if (text.length > MAX_SCHEMA_CHARACTERS) throw new Error(TOO_LONG);
+  if (sum([...patterns].map(repeatsOf)) > MAX_REPEATS)
+    throw new Error(
+      "it bounds strings to too many different lengths, each of which is slow to compile; let them share a few",
+    );
   return text;
 }

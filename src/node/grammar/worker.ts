@@ -1,26 +1,17 @@
 import { readFileSync } from "node:fs";
 import { createRequire, Module } from "node:module";
-import { parentPort, workerData } from "node:worker_threads";
+import { workerData } from "node:worker_threads";
 import type * as XGrammar from "@mlc-ai/web-xgrammar";
 import { Ajv2020, type ValidateFunction } from "ajv/dist/2020.js";
-import { messageOf } from "../../host/errors.js";
-import type { Mask } from "../../host/grammar.js";
-import { BYTE_CHARACTERS } from "../../models/token-bytes.js";
+import type { Mask, VocabularyBytes } from "../../host/grammar.js";
+import { BYTE_CHARACTERS } from "../../models/text/token-bytes.js";
+import { serveTasks } from "../threads/serve-tasks.js";
+import { KEPT_GRAMMARS, type Task } from "./tasks.js";
 import { Utf8Guard } from "./utf8.js";
 
-/** The thread that holds the grammars of one vocabulary, since compiling one can take seconds. */
+/** A thread that holds grammars of one vocabulary, since compiling one can take seconds. */
 
-export type Task =
-  | { readonly kind: "open"; readonly schema: string; readonly narrowed: string }
-  | { readonly kind: "advance"; readonly token: number }
-  | { readonly kind: "verify" | "close" };
-
-export interface Outcome {
-  readonly mask?: Mask;
-  readonly error?: string;
-}
-
-const [KEPT_GRAMMARS, MOST_WHITESPACE] = [16, 1];
+const MOST_WHITESPACE = 1;
 
 /** The package is a UMD script that calls itself an ES module, so Node loads it neither way. */
 function loadLibrary(): typeof XGrammar {
@@ -33,7 +24,8 @@ function loadLibrary(): typeof XGrammar {
 // The library prints warnings to stdout, which is the caller's own.
 console.log = () => {};
 
-const vocabulary: Uint8Array[] = workerData;
+const { bytes: allBytes, ends }: VocabularyBytes = workerData;
+const vocabulary = Array.from(ends, (end, token) => allBytes.subarray(ends[token - 1] ?? 0, end));
 /** A token past the vocabulary stands for the end, which a model may have no token for. */
 const END = vocabulary.length;
 const { TokenizerInfo, GrammarCompiler, GrammarMatcher } = loadLibrary();
@@ -66,34 +58,29 @@ async function open(id: number, schema: string, narrowed: string): Promise<void>
   }
 }
 
-async function perform(id: number, task: Task): Promise<Outcome> {
-  if (task.kind === "open") await open(id, task.schema, task.narrowed);
-  const text = texts.get(id);
-  if (!text) return {};
+async function perform(task: Task): Promise<Mask | undefined> {
+  if (task.kind === "open") await open(task.id, task.schema, task.narrowed);
+  const text = texts.get(task.id);
+  if (!text) throw new Error("its thread was stopped");
   const { matcher, validate, tokens } = text;
   if (task.kind === "close") {
     matcher.dispose();
-    texts.delete(id);
-    return {};
+    texts.delete(task.id);
+    return undefined;
   }
   if (task.kind === "verify") {
-    if (validate(JSON.parse(Buffer.concat(tokens.map((token) => vocabulary[token])).toString()))) return {};
-    return { error: `the reply${validate.errors?.[0].instancePath} ${validate.errors?.[0].message}` };
+    if (validate(JSON.parse(Buffer.concat(tokens.map((token) => vocabulary[token])).toString()))) return undefined;
+    throw new Error(`the reply${validate.errors?.[0].instancePath} ${validate.errors?.[0].message}`);
   }
   if (task.kind === "advance") {
     tokens.push(task.token);
-    if (!matcher.acceptToken(task.token)) return { error: `the token ${task.token} does not match it` };
+    if (!matcher.acceptToken(task.token)) throw new Error(`the token ${task.token} does not match it`);
   }
   const allowed = (await matcher.getNextTokenBitmask()).slice();
   const mayEnd = ((allowed[END >> 5] >> (END & 31)) & 1) === 1;
   allowed[END >> 5] &= ~(-1 << (END & 31));
   guard.restrict(allowed, tokens);
-  return { mask: { allowed, mayEnd } };
+  return { allowed, mayEnd };
 }
 
-let last = Promise.resolve();
-parentPort?.on("message", ([id, task]: [number, Task]) => {
-  last = last.then(async () =>
-    parentPort?.postMessage(await perform(id, task).catch((error) => ({ error: messageOf(error) }))),
-  );
-});
+serveTasks(perform);

@@ -6,6 +6,8 @@ import { MpiTransport } from "./transport.js";
 const VARIABLES = {
   openmpi: ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"],
   mpich: ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"],
+  // Slurm's `srun --mpi=pmix`, which starts the ranks of either library.
+  pmix: ["PMIX_RANK", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"],
 } as const;
 
 export type Flavour = keyof typeof VARIABLES;

@@ -63,7 +63,7 @@ function launcherPaths(): string[] {
 }
 
 function openLibrary(flavour: Flavour): Library {
-  const { files } = ABIS[flavour];
+  const files = flavour === "pmix" ? [...ABIS.openmpi.files, ...ABIS.mpich.files] : ABIS[flavour].files;
   const named = process.env.PLANRUN_MPI_LIBRARY;
   const beside = launcherPaths().flatMap((path) =>
     ["../lib", "../lib64"].flatMap((folder) => files.map((file) => join(dirname(path), folder, file))),
@@ -93,7 +93,9 @@ export function loadMpi(flavour: Flavour): Mpi {
   // its code right behind that heap, and then a page that is in use is lost.
   process.env.UCX_MEM_EVENTS ??= "no";
   const library = openLibrary(flavour);
-  const { handle, handlesOf, anySource, sourceField } = ABIS[flavour];
+  const { handle, handlesOf, anySource, sourceField } = attempt(() => ABIS.openmpi.handlesOf(library))
+    ? ABIS.openmpi
+    : ABIS.mpich;
   const [world, byte] = handlesOf(library);
   const call = (name: string, ...types: string[]) => library.func(`MPI_${name}`, "int", types);
   const [iprobe, getCount, test] = [

@@ -1,11 +1,12 @@
-import { copyFile, readdir, realpath, rm, symlink } from "node:fs/promises";
-import { basename, dirname, join, relative, sep } from "node:path";
+import { readdir, rm } from "node:fs/promises";
+import { join, sep } from "node:path";
 import { PlanrunError } from "../../host/errors.js";
 import type { ByteSource, ModelFiles, TransferOptions } from "../../host/host.js";
 import { containedName, MAX_SMALL_FILE_BYTES } from "../../host/model-names.js";
 import { formatBytes } from "../../host/text.js";
-import { reasonOf, replaceAtomically, statIfPresent, writeHint } from "../files.js";
+import { reasonOf, statIfPresent } from "../files.js";
 import { folderFiles } from "../folder-files.js";
+import { isPlaced, placeBlob } from "./blobs.js";
 import { downloadBlob, resumedBytes } from "./download.js";
 import type { Http, RemoteFile } from "./http.js";
 
@@ -39,9 +40,8 @@ export function cachedFiles(
       return undefined;
     const file = described.has(name) ? described.get(name) : await remote.describe(name);
     described.set(name, file);
-    if (!file && marker) await writeHint(marker, "");
     if (!remote.mayChange) return file;
-    if (file && basename(await realpath(link).catch(() => "")) === file.blob) return undefined;
+    if (file && (await isPlaced(join(remote.blobs, file.blob), link))) return undefined;
     await rm(link, { force: true });
     return file;
   }
@@ -49,11 +49,9 @@ export function cachedFiles(
   async function download(file: RemoteFile, options: TransferOptions): Promise<void> {
     const [blob, link] = [join(remote.blobs, file.blob), local.pathOf(file.name)];
     try {
-      if ((await statIfPresent(blob))?.size !== file.size) await downloadBlob(remote.http, file, blob, options);
-      // Windows allows symbolic links only to some users.
-      await replaceAtomically(link, (temporary) =>
-        symlink(relative(dirname(link), blob), temporary).catch(() => copyFile(blob, temporary)),
-      );
+      const isNew = (await statIfPresent(blob))?.size !== file.size;
+      if (isNew) await downloadBlob(remote.http, file, blob, options);
+      await placeBlob(blob, link, isNew);
     } catch (cause) {
       if (!(cause instanceof Error && "syscall" in cause)) throw cause;
       throw new PlanrunError("download_failed", `${file.name} cannot be saved in ${remote.blobs}: ${reasonOf(cause)}`, {

@@ -1,17 +1,17 @@
 import { createHash } from "node:crypto";
 import { createReadStream } from "node:fs";
-import { link, mkdir, open, readdir, rename, rm } from "node:fs/promises";
+import { mkdir, open, readdir, rename, rm } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { PlanrunError } from "../../host/errors.js";
 import type { TransferOptions } from "../../host/host.js";
-import { errorCodeOf, statIfPresent } from "../files.js";
+import { errorCodeOf, publish } from "../files.js";
 import { type Http, type RemoteFile, ShortAnswer } from "./http.js";
 
 /** Milliseconds before each further try of a cut transfer. */
 const RETRY_DELAYS = [200, 1000];
 
-/** A file's bytes from `start` up to `end`, resumed a few times if the transfer is cut. */
+/** A file's bytes from `start` up to `end`, resumed after a cut until a few tries in a row bring nothing. */
 export async function* resumedBytes(
   http: Http,
   file: RemoteFile,
@@ -24,6 +24,7 @@ export async function* resumedBytes(
     try {
       for await (const chunk of http.bytes(file, position, end, signal)) {
         position += chunk.length;
+        if (chunk.length > 0) attempt = 0;
         yield chunk;
       }
       return;
@@ -64,12 +65,6 @@ async function claimPartial(blob: string): Promise<string> {
       break;
   }
   return own;
-}
-
-/** A whole copy that another download finished first stays, since a load may be reading it. A link never replaces a file. */
-async function publish(partial: string, blob: string, size: number): Promise<void> {
-  await link(partial, blob).catch(() => {});
-  await ((await statIfPresent(blob))?.size === size ? rm(partial) : rename(partial, blob));
 }
 
 /** Downloads a file to `blob`, which appears only when it is whole and, if its name is a SHA-256, has that digest. */

@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { digestText } from "../../host/digest.js";
 import { PlanrunError } from "../../host/errors.js";
 import type { ModelFiles, TransferOptions } from "../../host/host.js";
-import { urlPathOf } from "../../host/model-names.js";
+import { containedName, urlPathOf } from "../../host/model-names.js";
 import { quote, withoutSecrets } from "../../host/text.js";
 import { errorCodeOf, statIfPresent, writeHint } from "../files.js";
 import { cachedFiles, offlineFiles, type Remote } from "./cache.js";
@@ -12,6 +12,9 @@ import { type HubSettings, hubSettings } from "./settings.js";
 
 const COMMIT = /^[0-9a-f]{40}$/;
 const MAX_REDIRECTS = 5;
+
+/** An answer of 401 or 403. A copy that was downloaded with a token may be used without one. */
+class Denial extends PlanrunError {}
 
 /**
  * The hub's protocol, for one repository. `@huggingface/hub` can neither resume a download nor report its progress,
@@ -43,8 +46,12 @@ class HubClient {
     this.http = new Http({ ...server, refusal: (response) => this.#refusal(response) }, settings, options);
   }
 
-  /** A file's identity at a revision, or nothing if the repository has no such file. */
-  async describe(revision: string, name: string): Promise<(RemoteFile & { commit: string }) | undefined> {
+  /** A file's identity at a revision, or nothing if the repository has no such file. A proxy may say that too, so `onAbsent` is only for the hub's own word. */
+  async describe(
+    revision: string,
+    name: string,
+    onAbsent?: () => Promise<void>,
+  ): Promise<(RemoteFile & { commit: string }) | undefined> {
     let url = this.#fileUrl(revision, name);
     let commit = COMMIT.test(revision) ? revision : null;
     for (let hops = 0; hops <= MAX_REDIRECTS; hops++) {
@@ -57,7 +64,9 @@ class HubClient {
         url = new URL(location, url).href;
         continue;
       }
-      if (status === 404 && (headers.get("x-error-code") ?? "EntryNotFound") === "EntryNotFound") return undefined;
+      const kind = headers.get("x-error-code");
+      if (status === 404 && kind === "EntryNotFound") await onAbsent?.();
+      if (status === 404 && (kind ?? "EntryNotFound") === "EntryNotFound") return undefined;
       if (status >= 400) throw this.#refusal(response);
       if (!location) this.http.refuseWebPage(response, name);
       const etag = (headers.get("x-linked-etag") ?? headers.get("etag"))?.replace(/^W\/|"/g, "");
@@ -100,19 +109,21 @@ class HubClient {
     const kind = headers.get("x-error-code");
     if (kind === "RevisionNotFound")
       return new PlanrunError("model_not_found", `${repository} has no revision ${quote(this.#revision)}`);
-    if (kind === "RepoNotFound" || status === 404) {
-      return new PlanrunError(
+    const isDenied = status === 401 || status === 403;
+    // To one with no token, the hub answers 401 for a name that nobody has, so as not to tell which are private.
+    if (kind === "RepoNotFound" || status === 404 || (status === 401 && kind === null && !this.#settings.token)) {
+      return new (isDenied ? Denial : PlanrunError)(
         "model_not_found",
         `the model ${repository} was not found on the hub, and is not a folder`,
-        { hint: "a private model needs HF_TOKEN" },
+        { hint: "check its spelling; a private model needs HF_TOKEN" },
       );
     }
-    if (status !== 401 && status !== 403) return this.http.unreachable(`it answered HTTP ${status}`);
+    if (!isDenied) return this.http.unreachable(`it answered HTTP ${status}`);
     const what = kind === "GatedRepo" ? "is gated" : "is gated, private or not served";
     const token = this.#settings.token
       ? "the token in use does not grant access"
       : "set HF_TOKEN to a token of that account";
-    return new PlanrunError("hub_denied", `the model ${repository} ${what} (HTTP ${status})`, {
+    return new Denial("hub_denied", `the model ${repository} ${what} (HTTP ${status})`, {
       hint: `ask for access on the model's page; ${token}`,
     });
   }
@@ -143,7 +154,8 @@ export async function openHubRepository(
     snapshot: join(root, "snapshots", commit),
     blobs: join(root, "blobs"),
     absences: join(root, ".no_exist", commit),
-    describe: (name) => client.describe(commit, name),
+    describe: (name) =>
+      client.describe(commit, name, () => writeHint(join(root, ".no_exist", commit, containedName(name)), "")),
     list: async () => (await client.list(commit)).names,
     // The revision moves to a new commit only once its weights are here, so the cached copy is always a whole one.
     onComplete: async () => (commit === known ? undefined : writeHint(ref, commit)),
@@ -157,15 +169,21 @@ export async function openHubRepository(
       `${repository} is not in the cache at ${settings.cache}, and HF_HUB_OFFLINE is set`,
     );
   }
-  if (revision === known) return cachedFiles(at(known), options);
+  if (revision === known) {
+    // With no word from the hub, the cached copy is taken as it is, as it is offline.
+    const remote = at(known);
+    const absentIfDenied = (error: unknown) =>
+      isCached && error instanceof Denial ? undefined : Promise.reject(error);
+    return cachedFiles({ ...remote, describe: (name) => remote.describe(name).catch(absentIfDenied) }, options);
+  }
   try {
     // A repository of GGUF files has no config.json.
     const { commit } = (await client.describe(revision, chosenFile ?? "config.json")) ?? (await client.list(revision));
     if (commit) return cachedFiles(at(commit), options);
   } catch (error) {
-    if (errorCodeOf(error) !== "hub_unreachable" || !isCached) throw error;
+    if (!isCached || !(error instanceof Denial || errorCodeOf(error) === "hub_unreachable")) throw error;
     options.onNotice?.(`${(error as Error).message}; using the cached copy of ${repository}`);
-    return offlineFiles(at(known), "the hub cannot be reached");
+    return offlineFiles(at(known), error instanceof Denial ? "the hub denies access" : "the hub cannot be reached");
   }
   throw new PlanrunError(
     "model_not_found",

@@ -41,7 +41,9 @@ export function hubSettings(): HubSettings {
   return {
     endpoint: (env.HF_ENDPOINT || "https://huggingface.co").replace(/\/+$/, ""),
     cache: expand(env.HF_HUB_CACHE || env.HUGGINGFACE_HUB_CACHE || join(home, "hub")),
-    token: (env.HF_TOKEN || savedToken(env.HF_TOKEN_PATH || join(home, "token")))?.trim() || undefined,
+    token:
+      (env.HF_TOKEN || env.HUGGING_FACE_HUB_TOKEN || savedToken(env.HF_TOKEN_PATH || join(home, "token")))?.trim() ||
+      undefined,
     offline: /^(1|true|yes|on)$/i.test(env.HF_HUB_OFFLINE ?? ""),
     metadataTimeout: milliseconds(env.HF_HUB_ETAG_TIMEOUT, 10),
     downloadTimeout: milliseconds(env.HF_HUB_DOWNLOAD_TIMEOUT, 30),

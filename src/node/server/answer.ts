@@ -7,6 +7,8 @@ import type { CommonBody } from "./requests.js";
 /** One request to the model, and what the server gives its handler. */
 export interface Call {
   readonly id: string;
+  /** Which API key it came with. */
+  readonly client: number;
   readonly model: string;
   readonly body: unknown;
   readonly response: ServerResponse;
@@ -21,6 +23,8 @@ export interface Call {
 export interface Shape {
   readonly object: string;
   readonly chunkObject: string;
+  /** The fields of a streamed choice that comes before all others. */
+  readonly opening?: object;
   /** The fields of a streamed choice for this token, if there is anything to say. */
   stream(chunk: ReplyChunk): object | undefined;
   /** The last streamed choice, and the whole one. */
@@ -51,11 +55,15 @@ export async function answer(
   const choicesOf = (fields: object): object[] => [{ index: 0, logprobs: null, finish_reason: null, ...fields }];
   const send = (fields: object): void =>
     sendEvent(response, { ...head, object: shape.chunkObject, ...(hasUsage && { usage: null }), ...fields });
+  const sendChoice = (fields: object): void => {
+    if (shape.opening && !response.headersSent) send({ choices: choicesOf(shape.opening) });
+    send({ choices: choicesOf(fields) });
+  };
   let count = 0;
   for await (const chunk of reply) {
     if (count++ === 0) call.onFirstToken();
     const fields = shape.stream(chunk);
-    if (stream && fields) send({ choices: choicesOf(fields) });
+    if (stream && fields) sendChoice(fields);
   }
   const result = await reply.result;
   await call.onResult(result);
@@ -68,7 +76,7 @@ export async function answer(
   };
   const { last, whole } = shape.finish(finish_reason);
   if (!stream) return sendJson(response, 200, { ...head, object: shape.object, choices: choicesOf(whole), usage });
-  send({ choices: choicesOf(last) });
+  sendChoice(last);
   if (hasUsage) send({ choices: [], usage });
   sendEvent(response, "[DONE]");
   response.end();

@@ -1,9 +1,11 @@
 import type { ModelSession } from "../../engine/session.js";
-import type { ChatMessage } from "../../models/chat.js";
+import type { ChatMessage } from "../../models/text/chat.js";
 import { answer, type Call, tokenEntry } from "./answer.js";
 import { HttpError, parseBody, unsupported } from "./http.js";
 import { type ChatBody, chatSchema, optionsOf } from "./requests.js";
 import { toolUseOf } from "./tools.js";
+
+const MAX_MESSAGES = 4096;
 
 /** As templates expect it: with one text, and a call's arguments as data. */
 function messageOf({ role, content, tool_calls, ...rest }: ChatBody["messages"][number], index: number): ChatMessage {
@@ -39,26 +41,32 @@ function messageOf({ role, content, tool_calls, ...rest }: ChatBody["messages"][
 const callId = (): string => crypto.randomUUID().replaceAll("-", "").slice(0, 9);
 
 export function chat(session: ModelSession, call: Call): Promise<void> {
+  const { messages } = (call.body ?? {}) as { messages?: unknown };
+  if (Array.isArray(messages) && messages.length > MAX_MESSAGES)
+    throw new HttpError(400, "invalid_value", `messages has more than ${MAX_MESSAGES} items`, "messages");
   const body = parseBody(chatSchema, call.body);
   if (body.top_logprobs && !body.logprobs) unsupported("top_logprobs", "needs logprobs: true");
   const { variables, splitter, opening, jsonSchema } = toolUseOf(session.prompter, body);
   const reply = session.start(
     { messages: body.messages.map(messageOf), opening },
     {
-      ...optionsOf({ ...body, max_tokens: body.max_completion_tokens ?? body.max_tokens }),
+      ...optionsOf({ ...body, max_tokens: body.max_completion_tokens ?? body.max_tokens }, call.client),
       ...(jsonSchema && { jsonSchema }),
       templateVariables: { ...body.chat_template_kwargs, ...variables },
       logprobs: body.logprobs ? (body.top_logprobs ?? 0) : undefined,
       signal: call.signal,
     },
+    call.client,
   );
 
   const entries: object[] = [];
-  let [text, count] = ["", 0];
+  let text = "";
   const logprobsOf = (content: object[]): object | null => (body.logprobs ? { content, refusal: null } : null);
   return answer(call, body, reply, {
     object: "chat.completion",
     chunkObject: "chat.completion.chunk",
+    // With a token in it, OpenAI's stream helper would count that token's logprob twice.
+    opening: { delta: { role: "assistant", content: "" } },
     stream({ token, text: piece, logprob, top = [] }) {
       const content = splitter ? splitter.push(piece) : piece;
       text += content;
@@ -67,9 +75,8 @@ export function chat(session: ModelSession, call: Call): Promise<void> {
           ...tokenEntry(session, token, logprob),
           top_logprobs: top.map((other) => tokenEntry(session, other.token, other.logprob)),
         });
-      const isFirst = count++ === 0;
-      if (!isFirst && content === "" && logprob === undefined) return undefined;
-      return { delta: { ...(isFirst && { role: "assistant" }), content }, logprobs: logprobsOf(entries.slice(-1)) };
+      if (content === "" && logprob === undefined) return undefined;
+      return { delta: { content }, logprobs: logprobsOf(entries.slice(-1)) };
     },
     finish(reason) {
       const { content = "", calls = [] } = splitter?.finish() ?? {};

@@ -9,7 +9,8 @@ export interface Access {
   readonly hosts: readonly string[];
   /** Other sites whose pages may call it, or "*". */
   readonly origins: readonly string[];
-  readonly apiKey?: string;
+  /** With none, no key is asked for. */
+  readonly apiKeys: readonly string[];
 }
 
 /** A hostile page can point a name of its own at this machine, and would then be of the server's origin. An address it cannot. */
@@ -30,10 +31,13 @@ export function checkOrigin({ headers }: IncomingMessage, response: ServerRespon
   response.setHeader("access-control-expose-headers", "x-request-id, retry-after, content-range, etag");
 }
 
-export function checkKey({ headers: { authorization = "" } }: IncomingMessage, { apiKey }: Access): void {
-  if (apiKey === undefined) return;
-  const [given, own] = [/^Bearer +(.*)$/i.exec(authorization)?.[1] ?? "", apiKey].map((key) =>
-    createHash("sha256").update(key).digest(),
-  );
-  if (!timingSafeEqual(given, own)) throw new HttpError(401, "invalid_api_key", "the API key is missing or wrong");
+const digestOf = (key: string): Buffer => createHash("sha256").update(key).digest();
+
+/** Gives the client: the place of its key among the server's. */
+export function checkKey({ headers: { authorization = "" } }: IncomingMessage, { apiKeys }: Access): number {
+  if (apiKeys.length === 0) return 0;
+  const given = digestOf(/^Bearer +(.*)$/i.exec(authorization)?.[1] ?? "");
+  const client = apiKeys.map((key) => timingSafeEqual(given, digestOf(key))).indexOf(true);
+  if (client < 0) throw new HttpError(401, "invalid_api_key", "the API key is missing or wrong");
+  return client;
 }

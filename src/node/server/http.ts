@@ -1,11 +1,10 @@
-import type { IncomingMessage, ServerResponse } from "node:http";
-import type { z } from "zod/v3";
+import type { ServerResponse } from "node:http";
+import { z } from "zod/v3";
 import { messageOf, PlanrunError } from "../../host/errors.js";
-import { decodeText, formatBytes } from "../../host/text.js";
 import { dotted } from "../../plan/diagnostic.js";
 import { findingsOf } from "../../plan/issues.js";
 
-/** Reading requests and writing answers, in OpenAI's shapes. */
+/** Faults and answers, in OpenAI's shapes. */
 
 export class HttpError extends Error {
   readonly status: number;
@@ -55,50 +54,13 @@ export function sendEvent(response: ServerResponse, data: object | "[DONE]"): vo
   response.write(`data: ${typeof data === "string" ? data : JSON.stringify(data)}\n\n`);
 }
 
-const MAX_DEPTH = 128;
-
-function isTooDeep(value: unknown, depth = 0): boolean {
-  return (
-    typeof value === "object" &&
-    value !== null &&
-    (depth === MAX_DEPTH || Object.values(value).some((inner) => isTooDeep(inner, depth + 1)))
-  );
-}
-
-function readBytes(request: IncomingMessage, maxBytes: number): Promise<Buffer> {
-  return new Promise((resolve, reject) => {
-    const parts: Buffer[] = [];
-    let size = 0;
-    const check = (bytes: number): boolean => {
-      if (bytes > maxBytes)
-        reject(new HttpError(413, "body_too_large", `the body is larger than the limit of ${formatBytes(maxBytes)}`));
-      return bytes <= maxBytes;
-    };
-    if (!check(Number(request.headers["content-length"] ?? 0))) return;
-    request.on("data", (part: Buffer) => {
-      size += part.length;
-      if (check(size)) parts.push(part);
-    });
-    request.on("end", () => resolve(Buffer.concat(parts))).on("error", reject);
-  });
-}
-
-export async function readJson(request: IncomingMessage, maxBytes: number): Promise<unknown> {
-  const bytes = await readBytes(request, maxBytes);
-  let value: unknown;
-  try {
-    value = JSON.parse(decodeText(bytes));
-  } catch (error) {
-    throw new HttpError(400, "invalid_json", `the body is not JSON: ${messageOf(error)}`);
-  }
-  if (isTooDeep(value)) throw new HttpError(400, "invalid_json", `the body nests deeper than ${MAX_DEPTH} levels`);
-  return value;
-}
-
 export function parseBody<Schema extends z.ZodTypeAny>(schema: Schema, body: unknown): z.output<Schema> {
   const result = schema.safeParse(body);
   if (result.success) return result.data;
-  const [{ code, message, hint, path }] = findingsOf(result.error, schema, body);
+  // Only the first fault is reported, and finding hints for the others could take long.
+  const [issue] = result.error.issues;
+  const first = issue.code === "unrecognized_keys" ? { ...issue, keys: issue.keys.slice(0, 1) } : issue;
+  const [{ code, message, hint, path }] = findingsOf(new z.ZodError([first]), schema, body);
   const param = path.length > 0 ? dotted(path) : null;
   if (code === "unknown_key") unsupported(param as string, "is not a parameter that this server supports");
   throw new HttpError(

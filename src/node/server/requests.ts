@@ -27,13 +27,15 @@ const common = {
   ...(Object.fromEntries(Object.keys(NEUTRAL).map((key) => [key, z.unknown()])) as object),
   model: z.string().nullish(),
   user: z.string().nullish(),
+  safety_identifier: z.string().nullish(),
+  cache_salt: z.string().nullish(),
   max_tokens: integer.min(1).nullish(),
   temperature: z.number().min(0).nullish(),
   top_p: z.number().min(0).max(1).nullish(),
   top_k: integer.min(0).nullish(),
   min_p: z.number().min(0).max(1).nullish(),
   repetition_penalty: z.number().gt(0).nullish(),
-  stop: z.union([z.string(), z.array(z.string().max(1024)).max(64)]).nullish(),
+  stop: z.union([z.string().max(1024), z.array(z.string().max(1024)).max(64)]).nullish(),
   seed: integer.safe().nullish(),
   ignore_eos: flag,
   stream: flag,
@@ -55,8 +57,17 @@ const common = {
     .nullish(),
 };
 
-const tokens = z.array(integer).min(1);
-const texts = z.union([z.string(), tokens, z.array(z.string()).min(1).max(2048), z.array(tokens).min(1).max(2048)]);
+const MAX_TEXTS = 2048;
+const isListOf = (value: unknown, isItem: (item: unknown) => boolean, most = Number.POSITIVE_INFINITY): boolean =>
+  Array.isArray(value) && value.length > 0 && value.length <= most && value.every(isItem);
+const isText = (value: unknown): boolean => typeof value === "string";
+const isIds = (value: unknown): boolean => isListOf(value, Number.isInteger);
+
+/** Checked by hand, since a schema for each of a million ids would hold the event loop. */
+const texts = z.custom<string | number[] | string[] | number[][]>(
+  (value) => isText(value) || isIds(value) || isListOf(value, isText, MAX_TEXTS) || isListOf(value, isIds, MAX_TEXTS),
+  `must be a text, a list of token ids, or a list of 1 to ${MAX_TEXTS} of either`,
+);
 
 /** One text or several, each perhaps as its ids. */
 export function itemsOf(given: z.output<typeof texts>): (string | number[])[] {
@@ -128,7 +139,7 @@ export const chatSchema = strict({
 export type CommonBody = z.output<z.ZodObject<typeof common>>;
 export type ChatBody = z.output<typeof chatSchema>;
 
-export function optionsOf(body: CommonBody): GenerateOptions {
+export function optionsOf(body: CommonBody, client: number): GenerateOptions {
   for (const [key, neutral] of Object.entries(NEUTRAL)) {
     const value = (body as Record<string, unknown>)[key] ?? neutral;
     if (JSON.stringify(value) !== JSON.stringify(neutral))
@@ -136,6 +147,7 @@ export function optionsOf(body: CommonBody): GenerateOptions {
   }
   const { response_format: format, seed, top_p } = body;
   const options: Record<string, unknown> = {
+    cacheScope: JSON.stringify([client, body.user, body.safety_identifier, body.cache_salt]),
     maxTokens: body.max_tokens,
     temperature: body.temperature,
     // The least mass is the best token's alone.

@@ -1,14 +1,15 @@
 import { createServer, type IncomingMessage, type ServerResponse } from "node:http";
 import type { AddressInfo } from "node:net";
-import { join } from "node:path";
 import { messageOf, PlanrunError } from "../../host/errors.js";
 import type { ModelSource } from "../../models/model.js";
-import { reasonOf, saveFile } from "../files.js";
+import { reasonOf } from "../files.js";
 import type { Call } from "./answer.js";
+import { BodyReader } from "./body.js";
 import { pageFiles, sendModelFile } from "./files.js";
 import { type Access, checkHost, checkKey, checkOrigin } from "./guard.js";
-import { errorBody, HttpError, httpErrorOf, readJson, sendEvent, sendJson } from "./http.js";
+import { errorBody, HttpError, httpErrorOf, sendEvent, sendJson } from "./http.js";
 import { Metrics } from "./metrics.js";
+import { RecordFolder } from "./record-folder.js";
 
 /** A loaded model, as the server needs it. */
 export interface Service {
@@ -23,11 +24,11 @@ export interface Service {
 
 export interface ServerSettings extends Access {
   readonly maxBodyBytes: number;
-  /** The most requests that wait for a slot. */
+  /** The most requests of one key that wait for a slot. */
   readonly maxQueue: number;
   readonly recordDir?: string;
   readonly shareModel?: boolean;
-  onFault(message: string): void;
+  onNotice(message: string): void;
 }
 
 const ID_PREFIXES: Readonly<Record<string, string>> = {
@@ -36,10 +37,10 @@ const ID_PREFIXES: Readonly<Record<string, string>> = {
   "/v1/embeddings": "embd",
 };
 
-/** In milliseconds. A body that trickles in holds a place in the queue. */
+/** In milliseconds. For a body to arrive. */
 const REQUEST_TIMEOUT = 60_000;
 
-type Handler = (request: IncomingMessage, response: ServerResponse) => unknown;
+type Handler = (request: IncomingMessage, response: ServerResponse, client: number) => unknown;
 
 /** It listens while the model loads, and requests that need the model wait for it. */
 export class ApiServer {
@@ -53,7 +54,9 @@ export class ApiServer {
     return { running, waiting: this.#calls.size - running };
   });
   readonly #pages = pageFiles();
-  readonly #calls = new Map<AbortController, Promise<unknown>>();
+  readonly #calls = new Map<AbortController, { readonly client: number; readonly closed: Promise<unknown> }>();
+  readonly #bodies: BodyReader;
+  readonly #records: RecordFolder | undefined;
   readonly #created = Math.floor(Date.now() / 1000);
   readonly #service: Promise<Service>;
   #loaded: Service | undefined;
@@ -63,6 +66,9 @@ export class ApiServer {
   constructor(settings: ServerSettings, service: Promise<Service>) {
     this.#settings = settings;
     this.#service = service;
+    this.#bodies = new BodyReader(settings.maxBodyBytes, Math.max(16, settings.maxQueue));
+    this.#records =
+      settings.recordDir === undefined ? undefined : new RecordFolder(settings.recordDir, settings.onNotice);
     service.then(
       (loaded) => {
         this.#loaded = loaded;
@@ -91,8 +97,9 @@ export class ApiServer {
         controller.abort(new HttpError(503, "shutting_down", "the server has shut down"));
       setTimeout(() => this.#http.closeAllConnections(), 1000).unref();
     }, milliseconds);
-    await Promise.allSettled(this.#calls.values());
+    await Promise.allSettled([...this.#calls.values()].map(({ closed }) => closed));
     clearTimeout(deadline);
+    await this.#records?.close();
     await new Promise((closed) => this.#http.close(closed).closeAllConnections());
   }
 
@@ -111,18 +118,18 @@ export class ApiServer {
       checkOrigin(request, response, this.#settings);
       if (request.method === "OPTIONS")
         return void response.writeHead(204, { allow: method, "access-control-allow-methods": method }).end();
-      if (!["page", "/health", "/ready"].includes(route)) checkKey(request, this.#settings);
+      const client = ["page", "/health", "/ready"].includes(route) ? 0 : checkKey(request, this.#settings);
       if (!handler) throw new HttpError(404, "not_found", "there is no such route");
       if (method !== (request.method === "HEAD" ? "GET" : request.method)) {
         response.setHeader("allow", method);
         throw new HttpError(405, "method_not_allowed", `this route takes ${method}`);
       }
-      await handler(request, response);
+      await handler(request, response, client);
     } catch (caught) {
       if (response.destroyed) return;
       const error = httpErrorOf(caught);
       failure = error.status;
-      if (failure === 500) this.#settings.onFault(messageOf(caught));
+      if (failure === 500) this.#settings.onNotice(`a request failed: ${messageOf(caught)}`);
       if (["all_devices_failed", "device_lost", "rank_failed"].includes(error.code)) this.#lastFault = error.message;
       if (response.headersSent) {
         if (method === "POST") sendEvent(response, errorBody(error));
@@ -135,7 +142,7 @@ export class ApiServer {
 
   #route(path: string): [route: string, method: string, handler?: Handler] {
     if (Object.hasOwn(ID_PREFIXES, path))
-      return [path, "POST", (request, response) => this.#call(path, request, response)];
+      return [path, "POST", (request, response, client) => this.#call(path, request, response, client)];
     const page = this.#pages.get(path);
     if (page) return ["page", "GET", (_, response) => page(response)];
     if (this.#settings.shareModel && path.startsWith("/model/"))
@@ -157,10 +164,8 @@ export class ApiServer {
     switch (path) {
       case "/health":
       case "/ready":
-        return json(path, () => {
-          const reason =
-            this.#lastFault ??
-            (path === "/ready" && (this.#isDraining ? "it is shutting down" : !this.#loaded && "the model is loading"));
+        return json(path, async () => {
+          const reason = this.#lastFault ?? (path === "/ready" && (await this.#unreadiness()));
           if (reason) throw new HttpError(503, "unavailable", reason);
           return { status: "ok" };
         });
@@ -189,14 +194,23 @@ export class ApiServer {
     });
   }
 
-  async #call(path: string, request: IncomingMessage, response: ServerResponse): Promise<void> {
-    const { maxQueue, maxBodyBytes, recordDir } = this.#settings;
+  async #unreadiness(): Promise<string | undefined> {
+    if (this.#isDraining) return "it is shutting down";
+    return this.#loaded ? this.#records?.flush() : "the model is loading";
+  }
+
+  #demandRoom(client: number): void {
+    const { maxQueue } = this.#settings;
     if (this.#isDraining) throw new HttpError(503, "shutting_down", "the server is shutting down");
-    if (this.#calls.size >= (this.#loaded?.width ?? 1) + maxQueue)
+    const taken = [...this.#calls.values()].filter((call) => call.client === client).length;
+    if (taken >= (this.#loaded?.width ?? 1) + maxQueue)
       throw new HttpError(429, "queue_full", `every slot is busy, and ${maxQueue} requests are waiting`);
+  }
+
+  async #call(path: string, request: IncomingMessage, response: ServerResponse, client: number): Promise<void> {
+    this.#demandRoom(client);
     const controller = new AbortController();
     const closed = new Promise((done) => response.once("close", done));
-    this.#calls.set(controller, closed);
     void closed.then(() => {
       this.#calls.delete(controller);
       controller.abort();
@@ -204,17 +218,21 @@ export class ApiServer {
     const id = `${ID_PREFIXES[path]}-${crypto.randomUUID().replaceAll("-", "")}`;
     response.setHeader("x-request-id", id);
     const [onFirstToken, onEnd] = [this.#metrics.firstToken.startTimer(), this.#metrics.duration.startTimer()];
-    const body = await readJson(request, maxBodyBytes);
+    const body = await this.#bodies.json(request);
+    const unrecordable = this.#records?.isFull && (await this.#records.flush());
+    if (unrecordable) throw new HttpError(503, "unavailable", unrecordable);
+    controller.signal.throwIfAborted();
+    this.#demandRoom(client);
+    this.#calls.set(controller, { client, closed });
     const { name, handlers } = await this.#service;
     if (!handlers[path])
       throw new HttpError(400, "unsupported_model", `${name} serves only ${Object.keys(handlers).join(" and ")}`);
     await handlers[path]({
-      ...{ id, model: name, body, response, signal: controller.signal, onFirstToken },
+      ...{ id, client, model: name, body, response, signal: controller.signal, onFirstToken },
       onResult: async (result) => {
         onEnd();
         this.#metrics.count(result);
-        if (recordDir !== undefined)
-          await saveFile(join(recordDir, `${id}.json`), `${JSON.stringify(result.record)}\n`);
+        if (result.record) await this.#records?.keep(id, result.record);
       },
     });
   }

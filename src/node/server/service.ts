@@ -13,6 +13,7 @@ import { explain } from "../../validate/explain/explanation.js";
 import { demandAnyModel } from "../../validate/stages.js";
 import { type ValidatedPlan, validate } from "../../validate/validated.js";
 import { nodeHost } from "../host.js";
+import { startEncoderThread } from "../threads/encoder-thread.js";
 import { chat } from "./chat.js";
 import { complete } from "./completions.js";
 import { embed } from "./embeddings.js";
@@ -50,9 +51,10 @@ export async function openService(
   const validated = await validateHere(nodeHost, path, options);
   const { plan } = validated;
   const model = await demandAnyModel(nodeHost, plan, given ?? true, options);
+  const threaded = { ...options, startEncoderThread };
   const { session, width, handlers } = await (isGraphModel(model)
-    ? encoding(validated, model, options)
-    : generating(validated, model, options));
+    ? encoding(validated, model, threaded)
+    : generating(validated, model, threaded));
   const { label, isRemote, chosenFile } = model.files;
   let explained: Promise<object> | undefined;
   return {

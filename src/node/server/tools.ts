@@ -1,6 +1,6 @@
 import { CallSplitter } from "../../engine/generation/call-splitter.js";
 import type { Prompter } from "../../engine/generation/prompter.js";
-import type { Tool } from "../../models/tool-calls.js";
+import type { Tool } from "../../models/text/tool-calls.js";
 import { unsupported } from "./http.js";
 import type { ChatBody } from "./requests.js";
 

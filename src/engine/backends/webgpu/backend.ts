@@ -43,12 +43,17 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
         `the device ${deviceName(profile)} was lost (${reason}): ${message.trim()}`,
       );
     });
-    // Writes and bind groups are outside any error scope. Without preventDefault, Dawn prints their errors to stdout.
-    device.addEventListener("uncapturederror", (event) => {
-      event.preventDefault();
-      this.#failure ??= new PlanrunError("device_error", `the device reported: ${event.error.message}`);
-    });
+    device.addEventListener("uncapturederror", this.#onError);
   }
+
+  /** Writes and bind groups are outside any error scope. Without preventDefault, Dawn prints their errors to stdout. */
+  readonly #onError = (event: Event): void => {
+    event.preventDefault();
+    this.#failure ??= new PlanrunError(
+      "device_error",
+      `the device reported: ${(event as GPUUncapturedErrorEvent).error.message}`,
+    );
+  };
 
   async createBuffer({ id, kind, bytes }: Region): Promise<GPUBuffer> {
     let buffer: GPUBuffer | undefined;
@@ -149,6 +154,8 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
   async dispose(): Promise<void> {
     this.#device.destroy();
     await this.#device.lost;
+    // Dawn holds a listener where the collector cannot see it, and through it the device, with its compiler's threads.
+    this.#device.removeEventListener("uncapturederror", this.#onError);
   }
 
   /** By the device's own clock. Without one, each step is a submission, and its time includes the round trip. */

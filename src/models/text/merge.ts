@@ -26,9 +26,12 @@ function pop(heap: Candidate[]): Candidate {
   return first;
 }
 
-/** Joins a text's characters, always the neighbours of least rank next, and of equals the leftmost, until no pair has a rank. */
-export function mergeSymbols(text: string, rankOf: (left: string, right: string) => number | undefined): string[] {
-  const symbols = [...text];
+/** Joins symbols, always the neighbours of least rank next, and of equals the leftmost, until no pair has a rank. */
+export function mergeSymbols(
+  start: Iterable<string>,
+  rankOf: (left: string, right: string) => number | undefined,
+): string[] {
+  const symbols = [...start];
   const next = symbols.map((_, index) => index + 1);
   const previous = symbols.map((_, index) => index - 1);
   const heap: Candidate[] = [];

@@ -1,4 +1,4 @@
-import { isRecord } from "../host/text.js";
+import { isRecord } from "../../host/text.js";
 
 export interface ToolCall {
   readonly name: string;

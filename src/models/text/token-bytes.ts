@@ -2,6 +2,9 @@ export const SPACE_MARK = "\u2581";
 
 const encoder = new TextEncoder();
 
+/** A token may be a byte-order mark, which a decoder would otherwise drop. */
+export const UTF8 = new TextDecoder("utf-8", { ignoreBOM: true });
+
 /** Byte-level BPE writes a byte as a visible character: itself if it is one, and otherwise the next from U+0100. */
 export const BYTE_CHARACTERS: readonly string[] = (() => {
   let spare = 256;
@@ -12,8 +15,19 @@ export const BYTE_CHARACTERS: readonly string[] = (() => {
 
 const BYTES = new Map(BYTE_CHARACTERS.map((character, byte) => [character, byte]));
 
+export function byteLevelSpelling(text: string): string {
+  let spelling = "";
+  for (const byte of encoder.encode(text)) spelling += BYTE_CHARACTERS[byte];
+  return spelling;
+}
+
 export function byteLevelBytes(spelling: string): number[] {
   return [...spelling].flatMap((character) => BYTES.get(character) ?? [...encoder.encode(character)]);
+}
+
+/** How SentencePiece spells each byte of a text that it has no piece for. */
+export function bytePieces(text: string): string[] {
+  return Array.from(encoder.encode(text), (byte) => `<0x${byte.toString(16).toUpperCase().padStart(2, "0")}>`);
 }
 
 /** SentencePiece marks a space, and spells a lone byte as `<0x0A>`. */

@@ -1,0 +1,120 @@
+import { z } from "zod/v3";
+import { messageOf, PlanrunError } from "../../../host/errors.js";
+import { isRecord } from "../../../host/text.js";
+import { type Json, parseJsonObject, parseWith } from "../../json.js";
+import { byteLevelBytes, byteLevelSpelling, pieceBytes, UTF8 } from "../token-bytes.js";
+import { type JsonTokenizerSource, lookupIn, type Tokenizer, wellFormed } from "../tokenizer.js";
+import { addedTokenSchema, addedTokenSplitter } from "./added-tokens.js";
+import { SequenceDecoder } from "./library.js";
+import { normalizerOf } from "./normalizers.js";
+import { type Kinds, partOf } from "./parts.js";
+import { preTokenizerOf } from "./pre-tokenizers.js";
+import { subwordsOf } from "./subwords.js";
+
+/**
+ * A tokenizer.json, which gives the ids of the `tokenizers` library. Its JavaScript port lends the decoders and its
+ * translation of patterns. The stages of encoding are written here, since the port's differ beyond ASCII, pass over some
+ * of their settings, and cannot be told that part of a text holds no control token.
+ */
+
+type Framer = (ids: number[]) => number[];
+
+const marker = z.tuple([z.string(), z.number().int().min(0)]);
+const between: Kinds<Framer>[string] = (read) => {
+  const { cls, sep } = read({ cls: marker, sep: marker });
+  return (ids) => [cls[1], ...ids, sep[1]];
+};
+
+export const POST_PROCESSORS: Kinds<Framer> = {
+  BertProcessing: between,
+  ByteLevel: () => (ids) => ids,
+  RobertaProcessing: between,
+  Sequence(read) {
+    const steps = read({ processors: z.array(z.unknown()) }).processors.map(framerOf);
+    return (ids) => steps.reduce((own, step) => step(own), ids);
+  },
+  TemplateProcessing(read) {
+    const { special_tokens } = read({ special_tokens: z.record(z.object({ ids: z.array(z.number().int().min(0)) })) });
+    const id = z.string().refine((name) => Object.hasOwn(special_tokens, name), "must be among special_tokens");
+    const { single } = read({ single: z.array(z.object({ SpecialToken: z.object({ id }).optional() })) });
+    return (ids) => single.flatMap(({ SpecialToken: own }) => (own ? special_tokens[own.id].ids : ids));
+  },
+};
+
+function framerOf(config: unknown): Framer {
+  return config ? partOf(POST_PROCESSORS, "post_processor", config) : (ids) => ids;
+}
+
+const definitionSchema = z.object({
+  model: z.custom<Json>(isRecord, "must be a map"),
+  added_tokens: z.array(addedTokenSchema).default([]),
+});
+
+function build(source: JsonTokenizerSource, definition: Json): Tokenizer {
+  const { namedTokens, chatTemplate } = source;
+  const { model, added_tokens } = parseWith(definitionSchema, definition, "tokenizer.json");
+  const subwords = subwordsOf(model);
+  const split = addedTokenSplitter(added_tokens, normalizerOf(definition.normalizer));
+  const [wordsOf, frame] = [preTokenizerOf(definition.pre_tokenizer), framerOf(definition.post_processor)];
+  const isByteLevel = JSON.stringify(definition.decoder ?? null).includes('"ByteLevel"');
+  const decoder = definition.decoder
+    ? new SequenceDecoder({ type: "Sequence", decoders: [definition.decoder] })
+    : undefined;
+
+  const spellings: (string | undefined)[] = [];
+  for (const [spelling, id] of subwords.ids) spellings[id] = spelling;
+  for (const { id, content } of added_tokens) spellings[id] = content;
+  const added = new Map(added_tokens.map((token) => [token.id, token]));
+  const isSpecial = (id: number): boolean => added.get(id)?.special === true;
+  const named = (text: string): number | undefined =>
+    added_tokens.find(({ content }) => content === text)?.id ?? subwords.ids.get(text);
+  const bos = named(namedTokens.bos_token);
+  const bytesOf = (id: number): number[] => {
+    const spelling = isSpecial(id) ? "" : (spellings[id] ?? "");
+    if (!isByteLevel) return [...pieceBytes(spelling)];
+    return byteLevelBytes(added.has(id) ? byteLevelSpelling(spelling) : spelling);
+  };
+
+  return {
+    encode(text, framed, escaping) {
+      const idOf = lookupIn(subwords.ids, escaping);
+      // Words recur within a text. None is kept beyond it, where the time saved would tell of another's prompt.
+      const known = new Map<string, number[]>();
+      const ids = split(wellFormed(text)).flatMap((piece) =>
+        typeof piece === "number"
+          ? piece
+          : wordsOf({ ...piece, text: escaping?.unescape(piece.text) ?? piece.text }).flatMap(({ text: word }) => {
+              const own = known.get(word) ?? subwords.encode(word, idOf);
+              known.set(word, own);
+              return own;
+            }),
+      );
+      if (!framed) return ids;
+      // A text that starts with BOS does not get a second one.
+      return frame(bos !== undefined && ids[0] === bos && frame([])[0] === bos ? ids.slice(1) : ids);
+    },
+    addedTokensIn: (text) => split(text).filter((piece) => typeof piece === "number"),
+    decode(tokens) {
+      if (isByteLevel) return UTF8.decode(Uint8Array.from(tokens.flatMap(bytesOf)));
+      const visible = tokens.flatMap((id) => (isSpecial(id) ? [] : (spellings[id] ?? [])));
+      return decoder && visible.length > 0 ? decoder(visible) : visible.join(" ");
+    },
+    bytesOf: (id) => Uint8Array.from(bytesOf(id)),
+    isSpecial,
+    spellings: () => spellings,
+    source: () => source,
+    addedTokens: added_tokens.map(({ id, content, special }) => ({ id, text: content, special })),
+    endTokens: [named(namedTokens.eos_token)].filter((token) => token !== undefined),
+    namedTokens,
+    chatTemplate,
+  };
+}
+
+export function jsonTokenizer(source: JsonTokenizerSource): Tokenizer {
+  try {
+    return build(source, parseJsonObject("tokenizer.json", source.definition));
+  } catch (error) {
+    if (error instanceof PlanrunError) throw error;
+    throw new PlanrunError("model_unsupported", `tokenizer.json cannot be used: ${messageOf(error)}`);
+  }
+}

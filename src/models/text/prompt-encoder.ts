@@ -1,0 +1,62 @@
+import { invariant } from "../../host/errors.js";
+import { lowerCase } from "./characters.js";
+import { ChatFormat, type ChatMessage, type ChatOptions, type Variables } from "./chat.js";
+import { type LeadingTokens, leadingTokens } from "./leading-tokens.js";
+import type { Tokenizer } from "./tokenizer.js";
+
+/** Plain data, so that it can go to another thread. */
+export type TextRequest = { readonly mostTokens: number } & (
+  | { readonly text: string; readonly lowerCase?: boolean }
+  | ({ readonly messages: readonly ChatMessage[] } & ChatOptions)
+);
+
+export interface EncodedPrompt extends LeadingTokens {
+  /** For a chat: the token that closes the assistant's turn. */
+  readonly endOfTurn?: number;
+}
+
+export interface ChatSettings {
+  readonly template?: string;
+  /** The plan's. */
+  readonly variables?: Variables;
+}
+
+/** All the work of turning a caller's text into tokens. */
+export class PromptEncoder {
+  readonly tokenizer: Tokenizer;
+  readonly settings: ChatSettings;
+  #format: ChatFormat | undefined;
+
+  constructor(tokenizer: Tokenizer, settings: ChatSettings = {}) {
+    this.tokenizer = tokenizer;
+    this.settings = settings;
+  }
+
+  get chatFormat(): ChatFormat {
+    const { template, variables } = this.settings;
+    invariant(template !== undefined, "there is no chat template");
+    this.#format ??= new ChatFormat(template, this.tokenizer, variables);
+    return this.#format;
+  }
+
+  encode(request: TextRequest): EncodedPrompt {
+    if ("messages" in request)
+      return {
+        ...this.chatFormat.encode(request.messages, request),
+        endOfTurn: this.chatFormat.endOfTurn(request.variables),
+      };
+    return leadingTokens(request.text, request.mostTokens, (start) =>
+      this.tokenizer.encode(request.lowerCase ? lowerCase(start) : start, true),
+    );
+  }
+}
+
+/** A copy of a `PromptEncoder` on a thread of its own, for a server, whose event loop one long prompt must not hold. */
+export interface EncoderThread {
+  encode(request: TextRequest, signal: AbortSignal | undefined, client?: number): Promise<EncodedPrompt>;
+  close(): Promise<void>;
+}
+
+export interface EncoderThreadOptions {
+  readonly startEncoderThread?: (encoder: PromptEncoder) => EncoderThread;
+}

@@ -1,0 +1,13 @@
+import { workerData } from "node:worker_threads";
+import { type ChatSettings, PromptEncoder, type TextRequest } from "../../models/text/prompt-encoder.js";
+import { type TokenizerSource, tokenizerFrom } from "../../models/text/tokenizer.js";
+import { serveTasks } from "./serve-tasks.js";
+
+export interface EncoderData {
+  readonly source: TokenizerSource;
+  readonly settings: ChatSettings;
+}
+
+const { source, settings }: EncoderData = workerData;
+const encoder = new PromptEncoder(await tokenizerFrom(source), settings);
+serveTasks((request: TextRequest) => encoder.encode(request));
