@@ -52,6 +52,9 @@ const schemaOf = (properties) => ({
   prompt: "a",
   response_format: { type: "json_schema", json_schema: { schema: { type: "object", properties } } },
 });
+const calling = (text) => ({
+  messages: [{ role: "assistant", tool_calls: [{ type: "function", function: { name: "f", arguments: text } }] }],
+});
 const bounded = (count) =>
   Object.fromEntries(Array.from({ length: count }, (_, at) => [`f${at}`, { type: "string", maxLength: 500 + at }]));
 
@@ -67,6 +70,12 @@ it.each([
     "more than 4096 tokens",
   ],
   ["a million messages", { messages: Array(1.3e6).fill({}) }, "more than 16384 values"],
+  [
+    "a million values within a call's arguments",
+    calling(JSON.stringify(Array(1e6).fill({}))),
+    "more than 16384 values",
+  ],
+  ["deep arguments", calling("[".repeat(9000) + "]".repeat(9000)), "nests deeper"],
   ["5,000 messages", { messages: Array(5000).fill({}) }, "more than 4096 items"],
   ["a million stops", { ...SMALL, stop: Array(1e6).fill(1) }, "more than 16384 values"],
   ["a million ids", { prompt: Array(1e6).fill(1) }, "1000000 tokens"],

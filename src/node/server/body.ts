@@ -10,7 +10,7 @@ const MAX_VALUES = 2 ** 14;
 const ID_KEYS = ["prompt", "input"];
 
 /** One pass over JSON text, before anything is built of it. What is not JSON is left for the parser to refuse. */
-function demandModest(text: string): void {
+export function demandModest(text: string): void {
   let [depth, values, isAmongIds] = [0, 0, false];
   for (let at = 0; at < text.length; at++) {
     const character = text[at];

@@ -1,6 +1,7 @@
 import type { ModelSession } from "../../engine/session.js";
 import type { ChatMessage } from "../../models/text/chat.js";
 import { answer, type Call, tokenEntry } from "./answer.js";
+import { demandModest } from "./body.js";
 import { HttpError, parseBody, unsupported } from "./http.js";
 import { type ChatBody, chatSchema, optionsOf } from "./requests.js";
 import { toolUseOf } from "./tools.js";
@@ -45,6 +46,9 @@ export function chat(session: ModelSession, call: Call): Promise<void> {
   if (Array.isArray(messages) && messages.length > MAX_MESSAGES)
     throw new HttpError(400, "invalid_value", `messages has more than ${MAX_MESSAGES} items`, "messages");
   const body = parseBody(chatSchema, call.body);
+  // To the body these were only texts.
+  const written = body.messages.flatMap(({ tool_calls }) => tool_calls ?? []).map((own) => own.function.arguments);
+  demandModest(`[[${written.join()}]]`);
   if (body.top_logprobs && !body.logprobs) unsupported("top_logprobs", "needs logprobs: true");
   const { variables, splitter, opening, jsonSchema } = toolUseOf(session.prompter, body);
   const reply = session.start(
