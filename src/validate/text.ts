@@ -43,9 +43,9 @@ async function checkTemplate(
   path: Path,
   tokenizer?: Tokenizer,
 ): Promise<Finding[]> {
-  const { ChatFormat, parseTemplate } = await import("../models/text/chat.js");
+  const { ChatFormat, demandParsable } = await import("../models/text/chat.js");
   if (!tokenizer) {
-    parseTemplate(template);
+    demandParsable(template);
     return [];
   }
   const format = new ChatFormat(template, tokenizer, internalsOf(plan).data.generation.template_variables);

@@ -13,12 +13,17 @@ export interface ChatMessage {
 
 export type Variables = Readonly<Record<string, unknown>>;
 
-export function parseTemplate(source: string): Template {
+/** Not exported: the library's declarations do not resolve under Node's rules, so none of planrun's may name them. */
+function parseTemplate(source: string): Template {
   try {
     return new Template(source);
   } catch (error) {
     throw new PlanrunError("model_unsupported", `the chat template cannot be parsed: ${messageOf(error)}`);
   }
+}
+
+export function demandParsable(source: string): void {
+  parseTemplate(source);
 }
 
 function demandMessages(messages: readonly ChatMessage[]): void {
