@@ -1,3 +1,4 @@
+import { expect } from "vitest";
 import { Device } from "../../src/engine/device.js";
 import { Executor } from "../../src/engine/executor.js";
 import { WeightStore } from "../../src/engine/weights/store.js";
@@ -110,6 +111,8 @@ function deviceFor(profile) {
 /** Loads a Program, hands its executor to `use`, and frees it. */
 export async function withProgram(profile, program, params, use) {
   const device = await deviceFor(profile);
+  // A feature that fails its known-answer test is dropped, and its path would then pass here without having run.
+  expect(device.profile.features).toEqual(profile.features);
   const store = await WeightStore.allocate(nodeHost, device, program);
   const executor = await Executor.create(device, program, store);
   try {
