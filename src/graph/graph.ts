@@ -6,7 +6,7 @@ import type { GraphDocument } from "./document/schema.js";
 import { writeDocument } from "./document/write.js";
 import type { DType } from "./format.js";
 import type { GraphData } from "./node.js";
-import type { DotAttentionAttrs } from "./ops/attention.js";
+import type { DotAttentionAttrs } from "./ops/dot-attention.js";
 import { demandBoundedSize, Scopes } from "./scopes.js";
 
 /** A number stands for a constant of the other operand's type. */

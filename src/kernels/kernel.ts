@@ -1,5 +1,6 @@
 import { elementCount } from "../graph/dim.js";
 import { type Format, type Matrix, roundUp } from "../graph/format.js";
+import type { AttentionAttrs } from "../graph/ops/attention.js";
 import type { RouteAttrs, Routing } from "../graph/ops/experts.js";
 import type { DeltaAttrs } from "../graph/ops/recurrent.js";
 import type { Window } from "../graph/ops/windows.js";
@@ -158,22 +159,19 @@ export interface DeltaKernel extends KernelBase, DeltaAttrs {
   readonly threads: number;
 }
 
-export interface AttentionKernel extends KernelBase {
+export interface AttentionKernel extends KernelBase, Pick<AttentionAttrs, "scale" | "window" | "softCap"> {
   readonly kind: "attention";
-  /** Operand numbers of the op's inputs, and then of its result. */
-  readonly ports: readonly [
-    queries: number,
-    keys: number,
-    values: number,
-    slots: number,
-    positions: number,
-    result: number,
-  ];
+  /** Operand numbers. */
+  readonly ports: readonly [queries: number, keys: number, values: number, rowTable: number, result: number];
+  /** Its operand, and the rows of it from one query head to the next: 0 or 1. */
+  readonly bias?: { readonly operand: number; readonly headStride: number };
+  /** An operand. */
+  readonly sinks?: number;
   readonly heads: number;
   readonly kvHeads: number;
+  readonly keySize: number;
+  readonly valueSize: number;
   readonly capacity: number;
-  readonly scale: number;
-  readonly window?: number;
   readonly geometry: AttentionGeometry;
   /** A query's keys are dealt round to this many parts, a tile at a time, so that few queries can still fill a device. */
   readonly splits: number;
@@ -190,16 +188,19 @@ export const KEY_TILE = 32;
  * The floats of a row of `partials`: the weighted values, and then a vector each of the best score and the total weight.
  * The cpu backend also keeps its query and a tile's weights there.
  */
-export function partialOf(size: number): Record<"best" | "total" | "query" | "weights" | "floats", number> {
-  const padded = roundUp(size, 8);
-  return {
-    best: padded,
-    total: padded + 4,
-    query: padded + 8,
-    weights: 2 * padded + 8,
-    floats: 2 * padded + 8 + KEY_TILE,
-  };
+export function partialOf({
+  keySize,
+  valueSize,
+}: Pick<AttentionKernel, "keySize" | "valueSize">): Record<"best" | "total" | "query" | "weights" | "floats", number> {
+  const best = roundUp(valueSize, 8);
+  const weights = best + 8 + roundUp(keySize, 8);
+  return { best, total: best + 4, query: best + 8, weights, floats: weights + KEY_TILE };
 }
+
+/** The best score before any key is seen. Subtracting a real score from it cannot overflow. */
+export const NO_SCORE = -1e30;
+/** A finite biased score is raised to this, so that a row whose keys are all masked takes their mean, as a softmax does. */
+export const LEAST_BIASED_SCORE = NO_SCORE / 10;
 
 /** How many query heads share each read of a KV head: as many as `limit` allows, in equal groups. */
 export function sharedHeads({ heads, kvHeads }: AttentionKernel, limit: number): number {

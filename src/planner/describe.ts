@@ -2,14 +2,14 @@ import { bindDim, elementCount } from "../graph/dim.js";
 import { isPacked, matrixOf, storedBytes } from "../graph/format.js";
 import { Indexing } from "../graph/indexing.js";
 import type { OpNode } from "../graph/node.js";
-import type { AttentionAttrs } from "../graph/ops/attention.js";
+import { type AttentionAttrs, optionalInputs } from "../graph/ops/attention.js";
 import type { RouteAttrs } from "../graph/ops/experts.js";
 import { opNamed } from "../graph/ops/index.js";
 import type { BodyContext } from "../graph/ops/op.js";
 import type { DeltaAttrs } from "../graph/ops/recurrent.js";
 import { spanOf } from "../graph/ops/windows.js";
 import { type Scalar, ScalarBuilder } from "../graph/scalar.js";
-import type { PhaseGeometry } from "../host/profile.js";
+import { MAX_THREADS, type PhaseGeometry } from "../host/profile.js";
 import { type Body, type KernelDescription, type Operand, partialOf, type Tap } from "../kernels/kernel.js";
 import { stagingOf } from "../kernels/staging.js";
 import type { BoundGraph } from "./binding.js";
@@ -216,12 +216,35 @@ function describeLinear(context: DescribeContext, table: OperandTable, clusters:
 /** Up to here, merging the parts of split keys costs more than it saves. */
 const MOST_UNSPLIT_KEYS = 512;
 
-/** A kernel that is one op. Its ports are the op's inputs in order, and then its result. */
-function describeTuned(
+function describeAttention(
   { bound, geometry, stagesInputs }: DescribeContext,
   table: OperandTable,
   root: number,
 ): KernelSpecifics {
+  const node = bound.nodes[root] as OpNode;
+  const attrs = node.attrs as AttentionAttrs;
+  const [[rows, heads, keySize], [, capacity, kvHeads]] = node.inputs.map((id) => bound.shapeOf(id));
+  const [queries, keys, values, rowTable, ...rest] = node.inputs.map((id) => table.of(id));
+  const { bias, sinks } = optionalInputs(rest, attrs);
+  const { scale, window, softCap, valueSize = keySize } = attrs;
+  const splits = Math.min(capacity, window ?? capacity) > MOST_UNSPLIT_KEYS ? (geometry.attention.key_splits ?? 1) : 1;
+  // With keys unsplit, a cpu thread needs its partial results only while it works on one row.
+  const mostLive = splits === 1 ? (MAX_THREADS + 1) * geometry.attention.shared_heads : Number.POSITIVE_INFINITY;
+  const partials = [Math.min(rows * heads * splits, mostLive), partialOf({ keySize, valueSize }).floats];
+  return {
+    kind: "attention",
+    rows: bound.rowsOf(root, rows),
+    ports: [queries, keys, values, rowTable, table.of(root)],
+    bias: bias === undefined ? undefined : { operand: bias, headStride: Number(attrs.bias === "per_head") },
+    ...{ sinks, heads, kvHeads, keySize, valueSize, capacity, scale, window, softCap, splits },
+    geometry: geometry.attention,
+    partials: stagesInputs ? table.scratch(partials, keys) : splits > 1 ? table.scratch(partials) : undefined,
+  };
+}
+
+/** A kernel that is one op. Its ports are the op's inputs in order, and then its result. */
+function describeTuned(context: DescribeContext, table: OperandTable, root: number): KernelSpecifics {
+  const { bound, geometry } = context;
   const { op, inputs, attrs } = bound.nodes[root] as OpNode;
   const [first, second] = inputs.map((id) => bound.shapeOf(id));
   const [leading, heads, size] = bound.shapeOf(root);
@@ -229,24 +252,8 @@ function describeTuned(
   const common = { rows: bound.rowsOf(root, leading), ports: ports as never };
   const { attention, sample_threads: threads } = geometry;
   switch (opNamed(op).kernel) {
-    case "attention": {
-      const splits =
-        Math.min(second[1], (attrs as AttentionAttrs).window ?? second[1]) > MOST_UNSPLIT_KEYS
-          ? (attention.key_splits ?? 1)
-          : 1;
-      const entries = [leading * heads * splits, partialOf(size).floats];
-      return {
-        kind: "attention",
-        ...common,
-        heads,
-        kvHeads: second[2],
-        capacity: second[1],
-        ...(attrs as AttentionAttrs),
-        geometry: attention,
-        splits,
-        partials: stagesInputs ? table.scratch(entries, ports[1]) : splits > 1 ? table.scratch(entries) : undefined,
-      };
-    }
+    case "attention":
+      return describeAttention(context, table, root);
     case "route":
       return { kind: "route", ...common, ...(attrs as RouteAttrs), threads };
     case "convolution":
@@ -279,7 +286,9 @@ function describeSpecifics(
   const [leading = 1] = domain;
 
   if (cluster.members.some((id) => isDotProduct(bound, id))) return describeLinear(context, table, clusters);
-  if (opNamed(node.op).kernel && !isLinear(node)) return describeTuned(context, table, root);
+  // Attention over no keys is just zeros.
+  const lacksKeys = node.op === "attention" && bound.shapeOf(node.inputs[1])[1] === 0;
+  if (opNamed(node.op).kernel && !isLinear(node) && !lacksKeys) return describeTuned(context, table, root);
   if (cluster.reduction) {
     const { perRow } = cluster.reduction;
     const width = bindDim(cluster.reduction.width, bound.dims);

@@ -36,16 +36,18 @@ function linearWork(kernel: LinearKernel, rows: number): Work {
 }
 
 function attentionWork(
-  { operands, ports, heads, kvHeads, capacity, window }: AttentionKernel,
+  { operands, ports, heads, kvHeads, keySize, valueSize, capacity, window }: AttentionKernel,
   rows: number,
   length: number,
 ): Work {
-  const size = operands[ports[0]].columns;
+  const sizes = keySize + valueSize;
   const visible = (keys: number): number => Math.min(keys, window ?? capacity);
-  const meanKeys = visible(Math.max(1, length - (rows - 1) / 2));
+  const meanKeys = visible(Math.max(1, length / 2, length - (rows - 1) / 2));
   return {
-    operations: 2 * rows * heads * size * meanKeys,
-    bytes: 2 * visible(length) * kvHeads * rowBytes(operands[ports[1]]) + 8 * rows * heads * size,
+    operations: rows * heads * sizes * meanKeys,
+    bytes:
+      visible(length) * kvHeads * (rowBytes(operands[ports[1]]) + rowBytes(operands[ports[2]])) +
+      4 * rows * heads * sizes,
   };
 }
 
@@ -61,7 +63,7 @@ export function workOf(kernel: KernelDescription, rows = kernel.rows.bound, leng
     case "linear":
       return linearWork(kernel, rows);
     case "attention":
-      if (kernel.merges) return simple(kernel.heads * operands[kernel.ports[0]].columns, kernel.splits);
+      if (kernel.merges) return simple(kernel.heads * kernel.valueSize, kernel.splits);
       return attentionWork(kernel, rows, length ?? kernel.capacity);
     case "sample":
     case "route":

@@ -1,6 +1,7 @@
 import { describe, expect, it } from "vitest";
 import { GraphBuilder } from "../../src/graph/builder.js";
 import { floatToHalf, halfToFloat } from "../../src/graph/half.js";
+import { rowTable } from "../../src/graph/ops/attention.js";
 import { byteEntryOf } from "../../src/graph/ops/sequence.js";
 import {
   BACKEND_ENGINES,
@@ -39,10 +40,13 @@ function attentionGraph({ heads, kvHeads, size, format, length, window, capacity
       positions,
     ]);
   const queries = graph.input("query", ["rows", heads, size]);
-  graph.output(
-    "y",
-    graph.apply("attention", [queries, cached("key"), cached("value"), slots, positions], { scale: 1.3, window }),
-  );
+  const table = rowTable(graph, "rows", {
+    sequence: slots,
+    first: 0,
+    last: positions,
+    biasRow: 0,
+  });
+  graph.output("y", graph.apply("attention", [queries, cached("key"), cached("value"), table], { scale: 1.3, window }));
   return graph;
 }
 

@@ -1,4 +1,5 @@
 import { MAX_HALF } from "../../graph/half.js";
+import { causalRowTable } from "../../graph/ops/attention.js";
 import { CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
 import { invariant, PlanrunError } from "../../host/errors.js";
 import type { Phase } from "../../host/profile.js";
@@ -340,10 +341,12 @@ export class Sequence {
   #rowInputs(tokens: readonly number[], ahead: number): Record<string, Int32Array> {
     const start = this.#tokens.length + ahead;
     this.#written = Math.max(this.#written, start + tokens.length);
+    const positions = Int32Array.from(tokens, (_, row) => start + row);
     return {
       tokens: Int32Array.from(tokens),
       slots: new Int32Array(tokens.length).fill(this.#slot),
-      positions: Int32Array.from(tokens, (_, row) => start + row),
+      positions,
+      row_table: causalRowTable(this.#slot, positions),
       lengths: new Int32Array(tokens.length).fill(this.#horizon),
     };
   }

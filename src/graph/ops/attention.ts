@@ -1,129 +1,135 @@
 import type { GraphBuilder, Tensor } from "../builder.js";
-import { type Dim, multiplyDims, sameShape } from "../dim.js";
+import { type Dim, elementCount, sameShape } from "../dim.js";
 import { dotRows } from "./dot.js";
-import { broadcastShapes } from "./elementwise.js";
-import { demand, demandDtypes, demandPlaces, type Op } from "./op.js";
+import { demand, demandDtypes, type Op } from "./op.js";
 import { byteEntryOf } from "./sequence.js";
 
-/** The score of a key that is not seen. It is finite, as WGSL needs, and stays so when the best is taken from it. */
+/** The score of a masked key. It is finite, as WGSL needs, and stays finite when the best score is subtracted. */
 export const MASKED = -1e30;
 
-/** The softmax of the scores of the keys whose age, which is how far they lie before the query, is from 0 to below `reach`. */
-function weigh(graph: GraphBuilder, scores: Tensor, ages: Tensor, reach: Tensor | number | undefined): Tensor {
-  const past = graph.where(graph.less(ages, 0), MASKED, scores);
-  return graph.apply("softmax", [reach === undefined ? past : graph.where(graph.less(ages, reach), past, MASKED)]);
+/**
+ * The columns of the row table, which says for each row of queries which keys it sees: those of one `sequence`, from
+ * position `first` to `last` inclusive. That covers causal, windowed, bidirectional and cross-attention, and batches of
+ * unequal lengths. `biasRow` is read only if there is a bias.
+ */
+export const ROW_FIELDS = ["sequence", "first", "last", "biasRow"] as const;
+export type RowField = (typeof ROW_FIELDS)[number];
+
+/** Builds a row table from a vector, or a number, for each column. */
+export function rowTable(graph: GraphBuilder, rows: Dim, fields: Readonly<Record<RowField, Tensor | number>>): Tensor {
+  const columns = ROW_FIELDS.map((name) => {
+    const field = fields[name];
+    return typeof field === "number"
+      ? graph.broadcast(graph.apply("constant", [], { value: field, dtype: "i32" }), [rows, 1])
+      : graph.reshape(field, [rows, 1]);
+  });
+  return graph.concat(columns, 1);
+}
+
+/** The row table of a causal step: each row sees its own sequence, up to its own position. */
+export function causalRowTable(sequence: number, positions: Int32Array): Int32Array {
+  const table = new Int32Array(positions.length * ROW_FIELDS.length);
+  for (const [row, last] of positions.entries()) table.set([sequence, 0, last], row * ROW_FIELDS.length);
+  return table;
 }
 
 export interface AttentionAttrs {
   readonly scale: number;
-  /** A row sees this many positions, its own included. Absent: all up to its own. */
+  /** A row sees only this many of its keys, the last ones. The cache is then a ring: position p is at p modulo its capacity. */
   readonly window?: number;
+  /** Each score becomes softCap * tanh(score / softCap), before any bias. */
+  readonly softCap?: number;
+  /** The width of a value, if it is not that of a key. */
+  readonly valueSize?: number;
+  /** There is an input [bias rows, capacity], added to the scores. With `per_head`, head h reads the row `biasRow + h`. */
+  readonly bias?: "shared" | "per_head";
+  /** The last input has a score for each head, which joins the softmax and has no value. */
+  readonly sinks?: boolean;
+}
+
+/** The inputs that follow the row table, by name. */
+export function optionalInputs<T>(rest: readonly T[], { bias, sinks }: AttentionAttrs): { bias?: T; sinks?: T } {
+  return { bias: bias && rest[0], sinks: sinks ? rest.at(-1) : undefined };
 }
 
 /**
- * Causal attention of queries [rows, heads, size] over cached keys and values, which are floats or what `pack_bytes`
- * makes. Then come slots and positions.
+ * Attention of queries [rows, heads, size] over keys and values [sequences, capacity, KV heads, width], by a row table.
+ * Keys and values are floats, perhaps padded, or what `pack_bytes` makes. Every row must see at least one key.
  */
 const attention: Op<AttentionAttrs> = {
   kernel: "attention",
-  infer(inputs) {
-    const [queries, keys, values, slots, positions] = inputs;
+  infer(inputs, attrs) {
+    const [queries, keys, values, table, ...rest] = inputs;
     const isBytes = keys.dtype === "i32";
-    demandDtypes(inputs, "f32", isBytes ? "i32" : "f32", keys.dtype, "i32", "i32");
+    const optional = [attrs.bias, attrs.sinks].filter(Boolean).map(() => "f32" as const);
+    demandDtypes(inputs, "f32", isBytes ? "i32" : "f32", keys.dtype, "i32", ...optional);
     const [rows, heads, size] = queries.shape;
+    const { valueSize = size } = attrs;
     demand(
-      queries.shape.length === 3 && keys.shape.length === 4 && sameShape(keys.shape, values.shape),
-      "it takes queries and two like caches",
+      queries.shape.length === 3 &&
+        keys.shape.length === 4 &&
+        sameShape(keys.shape.slice(0, 3), values.shape.slice(0, -1)),
+      "it takes queries, and a value for each key",
     );
+    const holds = (width: Dim, own: Dim): boolean =>
+      isBytes ? byteEntryOf(Number(own)).words === width : Number(own) <= Number(width);
     demand(
-      Number(heads) % Number(keys.shape[2]) === 0 &&
-        (isBytes ? byteEntryOf(Number(size)).words === keys.shape[3] : Number(size) <= Number(keys.shape[3])),
+      (keys.shape[2] === 1 || Number(heads) % Number(keys.shape[2]) === 0) &&
+        holds(keys.shape[3], size) &&
+        holds(values.shape[3], valueSize),
       "the caches' heads do not match the queries'",
     );
-    demandPlaces(rows, slots, positions);
-    return queries;
+    demand(sameShape(table.shape, [rows, ROW_FIELDS.length]), "the row table needs a row for each row of queries");
+    const { bias, sinks } = optionalInputs(rest, attrs);
+    demand(!bias || sameShape(bias.shape.slice(1), [keys.shape[1]]), "the bias needs a column for each key");
+    demand(!sinks || sameShape(sinks.shape, [heads]), "each head needs a sink");
+    return { dtype: "f32", shape: [rows, heads, valueSize] };
   },
-  common(graph, [queries, keys, values, slots, positions], { scale, window }) {
+  common(graph, [queries, keys, values, table, ...rest], attrs) {
     const [rows, heads, size] = queries.shape as [Dim, number, number];
     const [sequences, capacity, kvHeads] = keys.shape as number[];
-    const grouped = (x: Tensor): Tensor =>
-      graph.reshape(graph.stored(x), [rows, kvHeads, heads / kvHeads, 1, ...x.shape.slice(-1)]);
-    // Keys are taken in order from the first that a row sees, wherever the ring holds them, so that the sums do not
-    // depend on its capacity. Those past the row's own read its own again: what the cache has there may be a NaN.
+    const { scale, window, softCap, valueSize = size } = attrs;
+    const { bias, sinks } = optionalInputs(rest, attrs);
+    const field = (name: RowField): Tensor => graph.slice(table, 1, ROW_FIELDS.indexOf(name), 1);
+    const count = (length: number): Tensor => graph.apply("arange", [], { length });
+    const byHead = [kvHeads, heads / kvHeads];
+    const grouped = (x: Tensor): Tensor => graph.reshape(graph.stored(x), [rows, ...byHead, 1, ...x.shape.slice(-1)]);
+
+    // Keys are gathered in order from the row's first, wherever the ring holds them, so that the sums do not depend on
+    // its capacity. Places past the row's last key repeat that key, since the cache may hold a NaN there.
     const span = Math.min(window ?? capacity, capacity);
-    const last = graph.reshape(positions, [rows, 1]);
-    const first = graph.apply("maximum", graph.operands(graph.sub(last, span - 1), 0));
-    const wanted = graph.add(first, graph.apply("arange", [], { length: span }));
-    const seen = graph.apply("minimum", [wanted, last]);
+    const first = graph.apply("maximum", [field("first"), graph.sub(field("last"), span - 1)]);
+    const wanted = graph.add(first, count(span));
+    const seen = graph.apply("minimum", [wanted, field("last")]);
     const inRing = graph.sub(seen, graph.mul(graph.div(seen, capacity), capacity));
-    const entries = graph.stored(graph.add(graph.mul(graph.reshape(slots, [rows, 1]), capacity), inRing));
-    const cached = (cache: Tensor, order: number[]): Tensor => {
+    const entries = graph.stored(graph.add(graph.mul(field("sequence"), capacity), inRing));
+    const gathered = (cache: Tensor, width: number, order: number[]): Tensor => {
       const floats =
-        cache.dtype === "i32" ? graph.apply("unpack_bytes", [cache], { size }) : graph.slice(cache, 3, 0, size);
-      const table = graph.reshape(floats, [sequences * capacity, kvHeads, size]);
-      return graph.unsqueeze(graph.transpose(graph.apply("gather", [table, entries]), order), 2);
+        cache.dtype === "i32" ? graph.apply("unpack_bytes", [cache], { size: width }) : graph.slice(cache, 3, 0, width);
+      const all = graph.reshape(floats, [sequences * capacity, kvHeads, width]);
+      return graph.unsqueeze(graph.transpose(graph.apply("gather", [all, entries]), order), 2);
     };
-    const ages = graph.reshape(graph.sub(last, wanted), [rows, 1, 1, span]);
-    const scores = graph.mul(dotRows(graph, grouped(queries), cached(keys, [0, 2, 1, 3])), scale);
-    const mixed = dotRows(graph, grouped(weigh(graph, scores, ages, undefined)), cached(values, [0, 2, 3, 1]));
-    return graph.reshape(mixed, queries.shape);
+    const perKey = (x: Tensor): Tensor => graph.reshape(x, [rows, 1, 1, span]);
+
+    let scores = graph.mul(dotRows(graph, grouped(queries), gathered(keys, size, [0, 2, 1, 3])), scale);
+    if (softCap)
+      scores = graph.mul(
+        graph.apply("tanh", [graph.div(graph.apply("nan_unless_finite", [scores]), softCap)]),
+        softCap,
+      );
+    if (bias) {
+      const ofHead = attrs.bias === "per_head" ? graph.reshape(count(heads), [...byHead, 1]) : 0;
+      const biasRow = graph.add(graph.reshape(field("biasRow"), [rows, 1, 1, 1]), ofHead);
+      const flat = graph.reshape(bias, [elementCount(bias.shape)]);
+      scores = graph.add(scores, graph.apply("gather", [flat, graph.add(graph.mul(biasRow, capacity), perKey(seen))]));
+    }
+    scores = graph.where(perKey(graph.less(field("last"), wanted)), MASKED, scores);
+    if (sinks)
+      scores = graph.concat([scores, graph.broadcast(graph.reshape(sinks, [...byHead, 1]), [rows, ...byHead, 1])], 3);
+    const weights = graph.slice(graph.apply("softmax", [scores]), 3, 0, span);
+    const mixed = dotRows(graph, grouped(weights), gathered(values, valueSize, [0, 2, 3, 1]));
+    return graph.reshape(mixed, [rows, heads, valueSize]);
   },
 };
 
-export interface DotAttentionAttrs {
-  /** Default: 1 / sqrt(size). */
-  readonly scale?: number;
-  /** A query sees no later key. The last query is at the last key. */
-  readonly causal?: boolean;
-  /** With `causal`: a query sees this many keys, its own included. */
-  readonly window?: number;
-}
-
-/** Attention with no cache, of queries [..., heads, m, size] over keys and values [..., KV heads, n, size or another].
- * A fourth input is added to the scores. */
-const dot_attention: Op<DotAttentionAttrs> = {
-  infer(inputs, { scale, causal, window }) {
-    const [queries, keys, values, bias = []] = inputs.map(({ shape }) => shape);
-    demandDtypes(inputs, "f32", "f32", "f32", ...inputs.slice(3, 4).map(() => "f32" as const));
-    demand(queries.length >= 2 && keys.length === queries.length, "it takes queries and keys with the same axes");
-    demand(sameShape(keys.slice(0, -1), values.slice(0, -1)), "each key needs a value");
-    demand(
-      sameShape(queries.slice(0, -3), keys.slice(0, -3)) && queries.at(-1) === keys.at(-1),
-      "the keys do not match the queries",
-    );
-    demand(
-      queries.at(-3) === keys.at(-3) || Number(queries.at(-3)) % Number(keys.at(-3)) === 0,
-      "the KV heads must divide the heads",
-    );
-    demand(scale !== undefined || typeof keys.at(-1) === "number", "a symbolic size needs a scale");
-    demand(
-      window === undefined || (causal && Number.isInteger(window) && window > 0),
-      "a window must be causal, and above 0",
-    );
-    const scores = queries.with(-1, keys[keys.length - 2]);
-    demand(sameShape(broadcastShapes([scores, bias]), scores), "the bias does not fit the scores");
-    return { dtype: "f32", shape: queries.with(-1, values[values.length - 1]) };
-  },
-  expand(graph, [queries, keys, values, bias], { scale, causal, window }) {
-    const [[count, size], [keyCount]] = [queries.shape.slice(-2), keys.shape.slice(-2)];
-    const lead = keys.shape.slice(0, -2);
-    // The heads that share a key are taken as further rows, so no key is copied.
-    const group =
-      queries.shape.at(-3) === keys.shape.at(-3) ? 1 : Number(queries.shape.at(-3)) / Number(keys.shape.at(-3));
-    const stacked = (x: Tensor): Tensor =>
-      graph.reshape(x, [...lead, multiplyDims(count, group), ...x.shape.slice(-1)]);
-    const products = graph.apply("matmul", [stacked(queries), graph.transpose(keys)]);
-    const scaled = graph.mul(products, scale ?? Number(size) ** -0.5);
-    const biased = bias ? graph.add(graph.reshape(scaled, queries.shape.with(-1, keyCount)), bias) : scaled;
-    const scores = graph.reshape(biased, [...lead, group, count, keyCount]);
-    const fromEnd = (length: Dim): Tensor =>
-      graph.sub(graph.apply("size", [], { dim: length, dtype: "i32" }), graph.apply("arange", [], { length }));
-    const weights = causal
-      ? weigh(graph, scores, graph.sub(fromEnd(keyCount), graph.unsqueeze(fromEnd(count), 1)), window)
-      : graph.apply("softmax", [scores]);
-    const mixed = graph.apply("matmul", [stacked(weights), values]);
-    return graph.reshape(mixed, queries.shape.with(-1, values.shape[values.shape.length - 1]));
-  },
-};
-
-export const attentionOps = { attention, dot_attention };
+export const attentionOps = { attention };

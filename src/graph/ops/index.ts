@@ -1,5 +1,6 @@
 import { attentionOps } from "./attention.js";
 import { controlOps } from "./control.js";
+import { dotAttentionOps } from "./dot-attention.js";
 import { elementwiseOps } from "./elementwise.js";
 import { exchangeOps } from "./exchange.js";
 import { expertOps } from "./experts.js";
@@ -19,6 +20,7 @@ export const OPS = {
   ...linearOps,
   ...rotaryOps,
   ...attentionOps,
+  ...dotAttentionOps,
   ...controlOps,
   ...sequenceOps,
   ...expertOps,

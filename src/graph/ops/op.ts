@@ -53,6 +53,8 @@ export interface Op<Attrs> {
   infer(inputs: readonly TensorType[], attrs: Attrs): TensorType;
   body?(context: BodyContext, attrs: Attrs): Scalar;
   expand?(graph: GraphBuilder, inputs: readonly Tensor[], attrs: Attrs): Tensor;
+  /** For an op that expands: the same result from a tuned kernel, or nothing if that cannot take these shapes. */
+  lower?(graph: GraphBuilder, inputs: readonly Tensor[], attrs: Attrs): Tensor | undefined;
   readonly kernel?: "linear" | "attention" | "sample" | "route" | "convolution" | "delta" | "exchange";
   /** For a tuned kernel: the same result from ops with bodies. */
   common?(graph: GraphBuilder, inputs: readonly Tensor[], attrs: Attrs): Tensor;

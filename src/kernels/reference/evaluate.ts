@@ -1,12 +1,11 @@
-import { type ElementReader, elementReader, view } from "../../graph/codec.js";
+import { type ElementReader, elementReader } from "../../graph/codec.js";
 import { elementCount } from "../../graph/dim.js";
 import { storedBytes } from "../../graph/format.js";
 import { Interpreter } from "../../graph/interpreter.js";
 import type { RouteField } from "../../graph/ops/experts.js";
-import { BYTE_GROUP, byteEntryOf, CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
+import { CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
 import { range } from "../code.js";
 import {
-  type AttentionKernel,
   type Body,
   depthOf,
   expertRows,
@@ -16,6 +15,7 @@ import {
   type SampleKernel,
 } from "../kernel.js";
 import { chooseToken, type Draw, survey } from "../sampling.js";
+import { runAttention } from "./attention.js";
 import { type Memory, writerOf } from "./memory.js";
 import { runConvolution, runDelta } from "./recurrent.js";
 import { routeField, runRoute } from "./route.js";
@@ -99,43 +99,6 @@ function runLinear(kernel: LinearKernel, rows: number, memory: Memory): void {
           store();
         }
       }
-    }
-  }
-}
-
-/** Reads a value of the head whose entry begins at a flat index. */
-function cacheReader(memory: Memory, operand: number, size: number): (entry: number, column: number) => number {
-  if (memory.operands[operand].format !== "i32") return (entry, column) => memory.read[operand](entry + column);
-  const [codes, floats] = [view(Int8Array, memory.bytes[operand]), view(Float32Array, memory.bytes[operand])];
-  const { peaks } = byteEntryOf(size);
-  return (entry, column) => (codes[4 * entry + column] / 127) * floats[entry + peaks + Math.floor(column / BYTE_GROUP)];
-}
-
-function runAttention(kernel: AttentionKernel, rows: number, memory: Memory): void {
-  const { heads, kvHeads, capacity, scale, window, ports } = kernel;
-  if (kernel.merges) return;
-  const [query, , , slots, positions] = ports.map((operand) => memory.read[operand]);
-  const [size, storedSize] = ports.map((operand) => kernel.operands[operand].columns);
-  const [key, value] = [ports[1], ports[2]].map((operand) => cacheReader(memory, operand, size));
-  const write = writerOf(memory, ports[5]);
-  for (let row = 0; row < rows; row++) {
-    const first = window === undefined ? 0 : Math.max(0, positions(row) + 1 - window);
-    for (let head = 0; head < heads; head++) {
-      const at = (row * heads + head) * size;
-      const entries = Array.from({ length: positions(row) + 1 - first }, (_, index) => {
-        const cached = slots(row) * capacity + ((first + index) % capacity);
-        return (cached * kvHeads + Math.floor(head / (heads / kvHeads))) * storedSize;
-      });
-      const scores = entries.map((entry) => {
-        let sum = 0;
-        for (let d = 0; d < size; d++) sum += query(at + d) * key(entry, d);
-        return sum * scale;
-      });
-      const best = scores.reduce((a, b) => Math.max(a, b));
-      const weights = scores.map((score) => Math.exp(score - best));
-      const total = weights.reduce((a, b) => a + b);
-      for (let d = 0; d < size; d++)
-        write(at + d, entries.reduce((sum, entry, index) => sum + weights[index] * value(entry, d), 0) / total);
     }
   }
 }

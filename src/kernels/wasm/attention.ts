@@ -1,16 +1,31 @@
+import { ROW_FIELDS, type RowField } from "../../graph/ops/attention.js";
 import { type Lines, range } from "../code.js";
-import { type AttentionKernel, KEY_TILE, partialOf, sharedHeads } from "../kernel.js";
+import { type AttentionKernel, KEY_TILE, LEAST_BIASED_SCORE, NO_SCORE, partialOf, sharedHeads } from "../kernel.js";
 import { type CacheReader, cacheReader } from "./cache.js";
-import { loadElement, readEight, storeLanes } from "./decode.js";
-import { add, call, get, hoistConstants, loop, max, min, mul, op, set, term, type WasmModule, when } from "./module.js";
-import { combineFour, combineLanes, exp, expInPlace, sumTree } from "./vector.js";
+import { loadElement, loadRun, readEight, storeLanes } from "./decode.js";
+import {
+  add,
+  call,
+  get,
+  hoistConstants,
+  loop,
+  max,
+  min,
+  mul,
+  op,
+  set,
+  THREAD,
+  term,
+  type WasmModule,
+  when,
+} from "./module.js";
+import { combineFour, combineLanes, exp, expInPlace, sumTree, tanh } from "./vector.js";
 
 /**
- * Causal attention with an online softmax. A unit is one row, the query heads that share its reads of a KV head, and one
+ * Attention with an online softmax. A unit is one row, the query heads that share its reads of a KV head, and one
  * split of its keys. It takes a tile of keys at a time, counted from the first visible one: scores them, turns the scores
  * into weights, and mixes their values into its row of `partials`. A merge of the splits then gives the result.
  */
-const NO_SCORE = -1e30;
 /** A query takes all of the cache's factor but this much, so that it cannot overflow. */
 const HEADROOM = 2 ** 16;
 /** The vectors of weighted values that stay in registers while a tile passes. */
@@ -22,26 +37,24 @@ class AttentionWriter {
   readonly #kernel: AttentionKernel;
   readonly #keys: CacheReader;
   readonly #values: CacheReader;
-  readonly #size: number;
   readonly #heads: readonly number[];
   readonly #layout: ReturnType<typeof partialOf>;
 
   constructor(module: WasmModule, kernel: AttentionKernel) {
-    const [queries, keys, values] = kernel.ports;
+    const [, keys, values] = kernel.ports;
     this.#module = module;
     this.#kernel = kernel;
-    this.#size = kernel.operands[queries].columns;
-    this.#keys = cacheReader(module, keys, this.#size);
-    this.#values = cacheReader(module, values, this.#size);
+    this.#keys = cacheReader(module, keys, kernel.keySize);
+    this.#values = cacheReader(module, values, kernel.valueSize);
     this.#heads = range(sharedHeads(kernel, kernel.geometry.shared_heads));
-    this.#layout = partialOf(this.#size);
+    this.#layout = partialOf(kernel);
   }
 
   write(): void {
-    const [module, heads, size] = [this.#module, this.#heads, this.#size];
-    const { splits, capacity, window, kvHeads, ports } = this.#kernel;
+    const [module, heads] = [this.#module, this.#heads];
+    const { splits, capacity, window, kvHeads, bias, valueSize: size } = this.#kernel;
     const perRow = this.#kernel.heads / heads.length;
-    const tile = ["own", "base", "position", "last"];
+    const tile = ["own", "base", "position", "last", ...(bias ? ["bias"] : [])];
     const passes = {
       ...(splits > 1 && { touch: this.#touch() }),
       score: this.#score(),
@@ -57,14 +70,19 @@ class AttentionWriter {
       this.#locate(),
       set("first", add(get("first"), mul(get("split"), KEY_TILE))),
       when(op("i32.gt_s", get("first"), get("last")), "(return)"),
-      set("own", this.#partialAt(add(mul(get("query"), splits), get("split")))),
+      set("own", this.#partialAt(get("split"))),
       set(
         "base",
         add(
-          mul(loadElement(module, ports[3], get("row")), capacity * kvHeads),
+          mul(this.#field("sequence"), capacity * kvHeads),
           op("i32.div_u", op("i32.rem_u", get("query"), this.#kernel.heads), this.#kernel.heads / kvHeads),
         ),
       ),
+      bias &&
+        set(
+          "bias",
+          add(this.#field("biasRow"), mul(op("i32.rem_u", get("query"), this.#kernel.heads), bias.headStride)),
+        ),
       this.#start(),
       loop(
         "position",
@@ -90,16 +108,29 @@ class AttentionWriter {
 
   /** From `query`: `row`, and the positions `first` and `last`. */
   #locate(): Lines {
-    const { heads, window, ports } = this.#kernel;
+    const { heads, window } = this.#kernel;
     return [
       set("row", op("i32.div_u", get("query"), heads)),
-      set("last", loadElement(this.#module, ports[4], get("row"))),
-      set("first", window === undefined ? term(0) : max(add(get("last"), 1 - window), 0)),
+      set("last", this.#field("last")),
+      set("first", this.#field("first")),
+      window !== undefined && set("first", max(get("first"), add(get("last"), 1 - window))),
     ];
   }
 
-  #partialAt(index: string): string {
-    return this.#module.address(this.#kernel.partials as number, mul(index, 4 * this.#layout.floats));
+  #field(name: RowField): string {
+    const index = add(mul(get("row"), ROW_FIELDS.length), ROW_FIELDS.indexOf(name));
+    return loadElement(this.#module, this.#kernel.ports[3], index);
+  }
+
+  /** The row of `partials` for `query` and a split. If there are too few for every query, each thread reuses its own. */
+  #partialAt(split: string | number): string {
+    const { operands, partials, rows, heads, splits } = this.#kernel;
+    const shared = this.#heads.length;
+    const index =
+      operands[partials as number].rows < rows.bound * heads * splits
+        ? add(mul(THREAD, shared), op("i32.rem_u", get("query"), shared))
+        : add(mul(get("query"), splits), split);
+    return this.#module.address(partials as number, mul(index, 4 * this.#layout.floats));
   }
 
   /** Loads or stores at a float of a head's row of `partials`. The address is within the row of the unit's first head. */
@@ -126,10 +157,10 @@ class AttentionWriter {
     return this.#module.address(operand, mul(add(get("base"), mul(place, kvHeads)), entryBytes));
   }
 
-  /** Runs `body` with `at` on each eighth float. */
-  #eachChunk(body: (count: number) => Lines): Lines {
-    const rest = this.#size % 8;
-    return [loop("at", 0, this.#size - rest, 8, body(8)), rest !== 0 && body(rest)];
+  /** Runs `body` with `at` on each eighth of `size` floats. */
+  #eachChunk(size: number, body: (count: number) => Lines): Lines {
+    const rest = size % 8;
+    return [loop("at", 0, size - rest, 8, body(8)), rest !== 0 && body(rest)];
   }
 
   #start(): Lines {
@@ -139,20 +170,20 @@ class AttentionWriter {
     return this.#heads.map((head) => [
       this.#access("v128.store", get("own"), head, layout.best, module.float(NO_SCORE)),
       this.#access("v128.store", get("own"), head, layout.total, module.bits(0)),
-      this.#eachChunk((count) => [
+      loop("at", 0, layout.best, 4, this.#access("v128.store", at, head, 0, module.bits(0))),
+      this.#eachChunk(this.#kernel.keySize, (count) => [
         readEight(
           module,
           queries,
-          module.address(queries, mul(add(mul(add(get("query"), head), this.#size), get("at")), 4)),
+          module.address(queries, mul(add(mul(add(get("query"), head), this.#kernel.keySize), get("at")), 4)),
           "vq",
           count,
         ),
         this.#keys
           .scatter(get("vq0"), get("vq1"))
-          .map((vector, half) => [
+          .map((vector, half) =>
             this.#access("v128.store", at, head, layout.query + 4 * half, op("f32x4.mul", vector, factor)),
-            this.#access("v128.store", at, head, 4 * half, module.bits(0)),
-          ]),
+          ),
       ]),
     ]);
   }
@@ -169,12 +200,13 @@ class AttentionWriter {
       get("position"),
       this.#tileEnd(),
       1,
-      [ports[1], ports[2]].map((operand) => {
-        const lines = range(Math.ceil(this.#keys.entryBytes / CACHE_LINE)).map((line) =>
+      [this.#keys, this.#values].map((cache, index) => {
+        const operand = ports[1 + index];
+        const lines = range(Math.ceil(cache.entryBytes / CACHE_LINE)).map((line) =>
           module.access("v128.load", operand, get("entry"), CACHE_LINE * line),
         );
         return [
-          set("entry", this.#entryAt(operand, this.#keys, get("key"))),
+          set("entry", this.#entryAt(operand, cache, get("key"))),
           `(global.set ${seen} ${sumTree("v128.or", lines)})`,
         ];
       }),
@@ -184,6 +216,7 @@ class AttentionWriter {
   /** Keys go four at a time, so that a head's four scores are one vector; and two at a time through the registers. */
   #score(): Lines {
     const [module, keys, heads, layout] = [this.#module, this.#keys, this.#heads, this.#layout];
+    const { keySize } = this.#kernel;
     const pairs = [
       [0, 1],
       [2, 3],
@@ -209,8 +242,8 @@ class AttentionWriter {
           heads.map((head) => set(`vdot${head}_${key}`, module.bits(0))),
         ]),
         set("query", get("own")),
-        loop("at", 0, (this.#size >> 3) * keys.chunkBytes, keys.chunkBytes, chunk(8)),
-        this.#size % 8 !== 0 && chunk(this.#size % 8),
+        loop("at", 0, (keySize >> 3) * keys.chunkBytes, keys.chunkBytes, chunk(8)),
+        keySize % 8 !== 0 && chunk(keySize % 8),
       ];
     });
     return hoistConstants([
@@ -228,6 +261,7 @@ class AttentionWriter {
             range(4).map((key) => get(`vdot${head}_${key}`)),
           ),
           set("vscores", op("f32x4.mul", get("vscores"), module.float(HEADROOM))),
+          this.#capAndBias(head),
           this.#access(
             "v128.store",
             get("target"),
@@ -240,6 +274,24 @@ class AttentionWriter {
       ]),
       this.#keepNan(keys),
     ]);
+  }
+
+  /** Changes `vscores`, which are a head's for the keys from `four`. */
+  #capAndBias(head: number): Lines {
+    const [module, scores] = [this.#module, get("vscores")];
+    const { softCap, bias, capacity } = this.#kernel;
+    const areFinite = op("f32x4.lt", op("f32x4.abs", scores), module.float(Number.POSITIVE_INFINITY));
+    const unlessInfinite = (finite: string, other: string): Lines =>
+      set("vscores", op("v128.bitselect", finite, other, areFinite));
+    const capped = (cap: string): string => op("f32x4.mul", tanh(module, op("f32x4.div", scores, cap)), cap);
+    const biasAt = (stride: number): string => add(mul(add(get("bias"), head * stride), capacity), get("four"));
+    return [
+      softCap !== undefined && unlessInfinite(capped(module.float(softCap)), module.float(Number.NaN)),
+      bias && [
+        set("vscores", op("f32x4.add", scores, loadRun(module, bias.operand, biasAt(bias.headStride)))),
+        unlessInfinite(op("f32x4.pmax", scores, module.float(LEAST_BIASED_SCORE)), scores),
+      ],
+    ];
   }
 
   /** A NaN in the cache becomes the total weight, and so the result, of every head that read it. */
@@ -341,13 +393,13 @@ class AttentionWriter {
   /** Of one head, over the splits that have keys. Each one's share takes the place of its best score. */
   #merge(): Lines {
     const [module, layout] = [this.#module, this.#layout];
-    const { splits, ports } = this.#kernel;
+    const { splits, ports, sinks, heads, valueSize } = this.#kernel;
     const load = (float: number, address = get("part")): string => this.#access("v128.load", address, 0, float);
     const eachPart = (body: Lines): Lines => loop("part", get("own"), get("end"), 4 * layout.floats, body, "i32.lt_u");
     const live = min(splits, add(op("i32.div_u", op("i32.sub", get("last"), get("first")), KEY_TILE), 1));
     return [
       this.#locate(),
-      set("own", this.#partialAt(mul(get("query"), splits))),
+      set("own", this.#partialAt(0)),
       set("end", add(get("own"), mul(live, 4 * layout.floats))),
       set("vbest", module.float(NO_SCORE)),
       set("vtotal", module.bits(0)),
@@ -358,7 +410,11 @@ class AttentionWriter {
         this.#access("v128.store", get("part"), 0, layout.best, get("vshare")),
       ]),
       combineLanes("vtotal", "f32x4.add"),
-      this.#eachChunk((count) => [
+      sinks !== undefined && [
+        set("vsink", op("i32x4.splat", loadElement(module, sinks, op("i32.rem_u", get("query"), heads)))),
+        set("vtotal", op("f32x4.add", get("vtotal"), exp(module, op("f32x4.sub", get("vsink"), get("vbest"))))),
+      ],
+      this.#eachChunk(valueSize, (count) => [
         range(2).map((half) => set(`vsum${half}`, module.bits(0))),
         eachPart(
           range(2).map((half) =>
@@ -372,14 +428,14 @@ class AttentionWriter {
             ),
           ),
         ),
-        set("target", module.address(ports[5], mul(add(mul(get("query"), this.#size), get("at")), 4))),
+        set("target", module.address(ports[4], mul(add(mul(get("query"), valueSize), get("at")), 4))),
         this.#values
           .gather(get("vsum0"), get("vsum1"))
           .map(
             (vector, half) =>
               4 * half < count && [
                 set("vresult", op("f32x4.div", vector, get("vtotal"))),
-                storeLanes(module, ports[5], get("target"), get("vresult"), count - 4 * half, 16 * half),
+                storeLanes(module, ports[4], get("target"), get("vresult"), count - 4 * half, 16 * half),
               ],
           ),
       ]),

@@ -33,6 +33,9 @@ export interface WasmKernel {
 /** The addresses that every phase takes, of which it ignores those beyond its bindings. */
 export const MAX_WASM_BINDINGS = 9;
 
+/** The number of the thread that is running the phase, from 0 to `MAX_THREADS`. */
+export const THREAD = "(global.get $thread)";
+
 /** Loads may read this far past an operand's end, so that a row's tail needs no loop of its own. */
 export const OVERREAD_BYTES = 256;
 
@@ -200,14 +203,17 @@ export class WasmModule {
     const unit = this.func(`${phase.name}_unit`, ["unit", "rows"], undefined, () => body);
     const entry = [
       this.#options.banks.map((_, binding) => `(global.set $base${binding} ${get(addresses[binding])})`),
+      `(global.set $thread ${get("thread")})`,
       loop("unit", get("from"), get("to"), 1, call(unit, get("unit"), get("rows"))),
     ];
-    this.func(phase.name, ["from", "to", "rows", ...addresses], undefined, () => entry, true);
+    this.func(phase.name, ["from", "to", "rows", ...addresses, "thread"], undefined, () => entry, true);
     this.#phases.push(phase);
   }
 
   finish(): WasmKernel {
-    const bases = this.#options.banks.map((_, binding) => `(global $base${binding} (mut i32) (i32.const 0))`);
+    const bases = [...this.#options.banks.map((_, binding) => `base${binding}`), "thread"].map(
+      (name) => `(global $${name} (mut i32) (i32.const 0))`,
+    );
     const lines = [
       `;; ${this.#name}`,
       "(module",

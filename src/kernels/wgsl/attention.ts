@@ -1,35 +1,41 @@
+import { ROW_FIELDS, type RowField } from "../../graph/ops/attention.js";
 import { BYTE_GROUP, byteEntryOf } from "../../graph/ops/sequence.js";
+import { INFINITY_BITS } from "../../graph/scalar.js";
 import { code, type Lines, powerOfTwoAtLeast, powerOfTwoAtMost, range } from "../code.js";
-import { type AttentionKernel, partialOf, sharedHeads } from "../kernel.js";
+import { type AttentionKernel, LEAST_BIASED_SCORE, NO_SCORE, partialOf, sharedHeads } from "../kernel.js";
 import { loadElement, readChunk } from "./decode.js";
+import { keepNan, magnitudeBits, nanUnlessBelow } from "./floats.js";
 import { storeElements } from "./scalar.js";
 import { floatLiteral, Shader, type WgslKernel, WORKGROUP_BYTES } from "./shader.js";
 
 /**
- * Causal attention with an online softmax. Caches are [slot][position % capacity][kv head][value], read in chunks of 8.
+ * Attention with an online softmax. Caches are [sequence][position % capacity][kv head][value], read in chunks of 8.
  *
  * A unit is one row and the query heads that share its reads of a KV head. Its keys are dealt round to slices by their
  * distance from the first visible one. Each slice keeps a running (best score, total weight, weighted values), and the
- * slices are merged in order at the end. So the result depends on the row's own position alone. If keys are split, a unit
- * has every so-manyth round of them, and leaves its state in `partials` for a second dispatch to merge likewise.
+ * slices are merged in order at the end. So a row's result does not depend on other rows. With N splits, split s takes
+ * rounds s, s + N, s + 2N... of the keys, and leaves its state in `partials` for a second dispatch to merge likewise.
  */
 const CHUNK = 8;
-/** Below any real score, and far enough from the end of f32 that subtracting a score cannot overflow. */
-const NO_SCORE = "-1e30f";
+/** A sink this far above every score leaves nothing of the values, and its weight still fits an f32. */
+const MOST_SINK_LEAD = 80;
 
 interface Layout {
   readonly shader: Shader;
   readonly kernel: AttentionKernel;
   /** The query heads of one unit. */
   readonly heads: readonly number[];
+  /** Of a value. */
   readonly size: number;
   readonly chunks: number;
+  /** Of a query or key. */
+  readonly keyChunks: number;
 }
 
-function layoutOf(kernel: AttentionKernel, mostHeads: (size: number) => number): Layout {
+function layoutOf(kernel: AttentionKernel, mostHeads: number): Layout {
   const [queries, keys, values] = kernel.ports;
-  const size = kernel.operands[queries].columns;
-  const shared = sharedHeads(kernel, Math.min(kernel.geometry.shared_heads, mostHeads(size)));
+  const { valueSize: size, keySize } = kernel;
+  const shared = sharedHeads(kernel, Math.min(kernel.geometry.shared_heads, mostHeads));
   return {
     shader: new Shader(
       kernel,
@@ -39,13 +45,14 @@ function layoutOf(kernel: AttentionKernel, mostHeads: (size: number) => number):
     heads: range(shared),
     size,
     chunks: Math.ceil(size / CHUNK),
+    keyChunks: Math.ceil(keySize / CHUNK),
   };
 }
 
 /** Sets `<name>_0` and `<name>_1` to a chunk of a row of the queries or of a cache. */
-function readValues({ shader, size }: Layout, operand: number, name: string, row: string, chunk: string): Lines {
+function readValues({ shader, kernel }: Layout, operand: number, name: string, row: string, chunk: string): Lines {
   if (shader.operands[operand].format !== "i32") return readChunk(shader, operand, CHUNK, name, row, chunk).lines;
-  const { peaks, words } = byteEntryOf(size);
+  const { peaks, words } = byteEntryOf(operand === kernel.ports[2] ? kernel.valueSize : kernel.keySize);
   const word = (index: string): string => shader.word(operand, `${row} * ${words} + ${index}`);
   return [
     `let ${name}_peak = bitcast<f32>(${word(`${peaks} + ${chunk} / ${BYTE_GROUP / CHUNK}`)});`,
@@ -56,17 +63,52 @@ function readValues({ shader, size }: Layout, operand: number, name: string, row
 /** From `unit`: `split`, `query` (the first of its rows of Q), `first` and `last` (positions), and what `entryOf` needs. */
 function locateUnit({ shader, kernel, heads }: Layout): Lines {
   const { ports, kvHeads, capacity, window } = kernel;
+  const field = (name: RowField): string =>
+    loadElement(shader, ports[3], `row * ${ROW_FIELDS.length} + ${ROW_FIELDS.indexOf(name)}`);
   return code`
     let split = unit % ${kernel.splits};
     let query = unit / ${kernel.splits} * ${heads.length};
     let row = query / ${kernel.heads};
-    let base = ${loadElement(shader, ports[3], "row")} * ${capacity * kvHeads} + query % ${kernel.heads} / ${kernel.heads / kvHeads};
-    let last = ${loadElement(shader, ports[4], "row")};
-    let first = ${window === undefined ? 0 : `max(0, last - ${window - 1})`};`;
+    let base = ${field("sequence")} * ${capacity * kvHeads} + query % ${kernel.heads} / ${kernel.heads / kvHeads};
+    let last = ${field("last")};
+    let first = ${window === undefined ? field("first") : `max(${field("first")}, last - ${window - 1})`};
+    ${kernel.bias && `let bias_row = ${field("biasRow")} + query % ${kernel.heads} * ${kernel.bias.headStride};`}`;
 }
 
 function entryOf({ capacity, kvHeads, window }: AttentionKernel, position: string): string {
   return `base + ${window === undefined ? `(${position})` : `(${position}) % ${capacity}`} * ${kvHeads}`;
+}
+
+/** The score of a key at `position`, from its dot product with a head of the unit. */
+function scoreOf({ shader, kernel }: Layout, head: number, product: string, position: string): string {
+  const { scale, softCap, bias, capacity } = kernel;
+  let score = `(${product}) * ${floatLiteral(scale)}`;
+  if (softCap) {
+    const capped = `${floatLiteral(softCap)} * tanh(clamp(score / ${floatLiteral(softCap)}, -10.0, 10.0))`;
+    const name = shader.declare(
+      "soft_cap",
+      () => `fn soft_cap(score: f32) -> f32 { return ${nanUnlessBelow(capped, "score")}; }`,
+    );
+    score = `${name}(${score})`;
+  }
+  if (!bias) return score;
+  const least = floatLiteral(LEAST_BIASED_SCORE);
+  const name = shader.declare(
+    "floor_score",
+    () => code`
+      fn floor_score(score: f32) -> f32 {
+        return select(score, ${least}, score < ${least} && ${magnitudeBits("score")} < ${INFINITY_BITS}u);
+      }`,
+  );
+  const index = `(bias_row + ${head * bias.headStride}) * ${capacity} + ${position}`;
+  return `${name}(${score} + ${loadElement(shader, bias.operand, index)})`;
+}
+
+/** The softmax's denominator for a head of the unit: the keys' total weight, and its sink's. */
+function denominatorOf({ shader, kernel }: Layout, head: string, best: string, total: string): string {
+  if (kernel.sinks === undefined) return total;
+  const sink = loadElement(shader, kernel.sinks, `(query + ${head}) % ${kernel.heads}`);
+  return `${total} + ${keepNan(shader, sink, `exp(min(${sink} - ${best}, ${MOST_SINK_LEAD}.0))`)}`;
 }
 
 /** Takes `score<head>` into a slice's running state, and leaves `keep<head>` and `weight<head>` for its values. */
@@ -81,7 +123,7 @@ function advanceSoftmax(head: number): Lines {
 
 function startSoftmax(heads: readonly number[], quads: number): Lines {
   return heads.map((head) => [
-    `var best${head} = ${NO_SCORE};`,
+    `var best${head} = ${floatLiteral(NO_SCORE)};`,
     `var total${head} = 0.0;`,
     range(quads).map((quad) => `var mixed${head}_${quad} = vec4(0.0);`),
   ]);
@@ -97,7 +139,7 @@ function declareSlices({ shader, heads, chunks }: Layout, slices: number): void 
 
 function storeQuad({ shader, kernel, size }: Layout, head: string, quad: string, value: string): Lines {
   const store = (part: number): Lines =>
-    storeElements(shader, kernel.ports[5], `(query + ${head}) * ${size} + ${quad} * 4 + ${part}`, [
+    storeElements(shader, kernel.ports[4], `(query + ${head}) * ${size} + ${quad} * 4 + ${part}`, [
       `${value}[${part}]`,
     ]);
   return range(4).map((part) =>
@@ -106,17 +148,18 @@ function storeQuad({ shader, kernel, size }: Layout, head: string, quad: string,
 }
 
 /** A word of `partials`, for a head of the unit. */
-function partialWord({ shader, kernel, size }: Layout, head: string, float: string | number): string {
+function partialWord({ shader, kernel }: Layout, head: string, float: string | number): string {
   return shader.word(
     kernel.partials as number,
-    `((query + ${head}) * ${kernel.splits} + split) * ${partialOf(size).floats} + ${float}`,
+    `((query + ${head}) * ${kernel.splits} + split) * ${partialOf(kernel).floats} + ${float}`,
   );
 }
 
 /** Stores a quad of a unit's weighted values: as the result, or if keys are split, with its best score and total weight. */
 function finishQuad(layout: Layout, head: string, quad: string, [mixed, best, total]: readonly string[]): Lines {
-  if (layout.kernel.splits === 1) return [`${mixed} /= ${total};`, storeQuad(layout, head, quad, mixed)];
-  const places = partialOf(layout.size);
+  if (layout.kernel.splits === 1)
+    return [`${mixed} /= ${denominatorOf(layout, head, best, total)};`, storeQuad(layout, head, quad, mixed)];
+  const places = partialOf(layout.kernel);
   const store = (float: string | number, value: string): string =>
     `${partialWord(layout, head, float)} = bitcast<u32>(${value});`;
   return [
@@ -133,7 +176,7 @@ function mergeSlices(layout: Layout, count: number, team: number): Lines {
     for (var task = lane; task < ${heads.length * quads}; task += ${team}) {
       let head = task / ${quads};
       let quad = task % ${quads};
-      var best = ${NO_SCORE};
+      var best = ${floatLiteral(NO_SCORE)};
       for (var i = 0; i < ${count}; i++) { best = max(best, slice_stats[i * ${heads.length} + head].x); }
       var total = 0.0;
       var mixed = vec4(0.0);
@@ -149,17 +192,21 @@ function mergeSlices(layout: Layout, count: number, team: number): Lines {
 
 /** A thread is a slice, and holds whole heads in registers. There is one barrier at most. */
 function registerAttention(kernel: AttentionKernel): WgslKernel {
-  const layout = layoutOf(kernel, (size) => 256 / size);
-  const { shader, heads, chunks } = layout;
+  const layout = layoutOf(kernel, 256 / Math.max(kernel.keySize, kernel.valueSize));
+  const { shader, heads, chunks, keyChunks } = layout;
   const [queries, keys, values] = kernel.ports;
   const most = powerOfTwoAtMost(WORKGROUP_BYTES / (heads.length * (chunks * 32 + 16)));
   const team = Math.min(kernel.geometry.threads_per_query, most);
   const workgroup = team === 1 ? 8 : team;
   const perRow = (kernel.heads / heads.length) * kernel.splits;
   const quads = range(chunks * 2);
-  const read = (operand: number, name: string, row: string): Lines =>
-    range(chunks).map((chunk) => readValues(layout, operand, `${name}_${chunk}`, row, String(chunk)));
+  const read = (operand: number, name: string, row: string, count: number): Lines =>
+    range(count).map((chunk) => readValues(layout, operand, `${name}_${chunk}`, row, String(chunk)));
   const part = (name: string, quad: number): string => `${name}_${quad >> 1}_${quad & 1}`;
+  const product = (head: number): string =>
+    range(2 * keyChunks)
+      .map((quad) => `dot(${part(`q${head}`, quad)}, ${part("k", quad)})`)
+      .join(" + ");
   if (team > 1) declareSlices(layout, team);
 
   const alone = heads.map((head) =>
@@ -182,16 +229,13 @@ function registerAttention(kernel: AttentionKernel): WgslKernel {
     let lane = ${team === 1 ? 0 : "thread"};
     if (unit >= rows * ${perRow}) { return; }
     ${locateUnit(layout)}
-    ${heads.map((head) => read(queries, `q${head}`, `(query + ${head})`))}
+    ${heads.map((head) => read(queries, `q${head}`, `(query + ${head})`, keyChunks))}
     ${startSoftmax(heads, quads.length)}
     for (var position = first + split * ${team} + lane; position <= last; position += ${kernel.splits * team}) {
       let entry = ${entryOf(kernel, "position")};
-      ${read(keys, "k", "entry")}
-      ${heads.map((head) => [
-        `let score${head} = (${quads.map((quad) => `dot(${part(`q${head}`, quad)}, ${part("k", quad)})`).join(" + ")}) * ${floatLiteral(kernel.scale)};`,
-        advanceSoftmax(head),
-      ])}
-      ${read(values, "v", "entry")}
+      ${read(keys, "k", "entry", keyChunks)}
+      ${heads.map((head) => [`let score${head} = ${scoreOf(layout, head, product(head), "position")};`, advanceSoftmax(head)])}
+      ${read(values, "v", "entry", chunks)}
       ${heads.map((head) => quads.map((quad) => `mixed${head}_${quad} = mixed${head}_${quad} * keep${head} + weight${head} * ${part("v", quad)};`))}
     }
     ${team === 1 ? alone : together}`;
@@ -209,15 +253,15 @@ function registerAttention(kernel: AttentionKernel): WgslKernel {
  */
 function tiledAttention(kernel: AttentionKernel): WgslKernel {
   const [queries, keys, values] = kernel.ports;
-  const team = Math.max(kernel.geometry.threads_per_query, powerOfTwoAtLeast(kernel.operands[queries].columns / CHUNK));
-  const layout = layoutOf(kernel, (size) => (WORKGROUP_BYTES - 64) / (team * 44 + (size + CHUNK) * 4));
-  const { shader, heads, chunks } = layout;
+  const team = Math.max(kernel.geometry.threads_per_query, powerOfTwoAtLeast(kernel.valueSize / CHUNK));
+  const layout = layoutOf(kernel, (WORKGROUP_BYTES - 64) / (team * 44 + (kernel.keySize + CHUNK) * 4));
+  const { shader, heads, chunks, keyChunks } = layout;
   const slices = Math.floor(team / chunks);
   const perRow = (kernel.heads / heads.length) * kernel.splits;
   const halves = range(2);
   declareSlices(layout, slices);
   shader.declare("tile", () => [
-    `var<workgroup> query_tile: array<vec4<f32>, ${heads.length * chunks * 2}>;`,
+    `var<workgroup> query_tile: array<vec4<f32>, ${heads.length * keyChunks * 2}>;`,
     `var<workgroup> scores: array<f32, ${heads.length * team}>;`,
     "var<workgroup> key_count: i32;",
   ]);
@@ -227,8 +271,8 @@ function tiledAttention(kernel: AttentionKernel): WgslKernel {
     let lane = thread;
     if (unit >= rows * ${perRow}) { return; }
     ${locateUnit(layout)}
-    for (var task = lane; task < ${heads.length * chunks}; task += ${team}) {
-      ${readValues(layout, queries, "q", `(query + task / ${chunks})`, `(task % ${chunks})`)}
+    for (var task = lane; task < ${heads.length * keyChunks}; task += ${team}) {
+      ${readValues(layout, queries, "q", `(query + task / ${keyChunks})`, `(task % ${keyChunks})`)}
       ${halves.map((half) => `query_tile[task * 2 + ${half}] = q_${half};`)}
     }
     if (lane == 0) { key_count = last + 1 - first; }
@@ -241,11 +285,11 @@ function tiledAttention(kernel: AttentionKernel): WgslKernel {
       if (lane < in_tile) {
         let entry = ${entryOf(kernel, "first + start + lane")};
         ${heads.map((head) => `var sum${head} = 0.0;`)}
-        for (var chunk = 0; chunk < ${chunks}; chunk++) {
+        for (var chunk = 0; chunk < ${keyChunks}; chunk++) {
           ${readValues(layout, keys, "k", "entry", "chunk")}
-          ${heads.map((head) => `sum${head} += ${halves.map((half) => `dot(query_tile[(${head * chunks} + chunk) * 2 + ${half}], k_${half})`).join(" + ")};`)}
+          ${heads.map((head) => `sum${head} += ${halves.map((half) => `dot(query_tile[(${head * keyChunks} + chunk) * 2 + ${half}], k_${half})`).join(" + ")};`)}
         }
-        ${heads.map((head) => `scores[${head * team} + lane] = sum${head} * ${floatLiteral(kernel.scale)};`)}
+        ${heads.map((head) => `scores[${head * team} + lane] = ${scoreOf(layout, head, `sum${head}`, "first + start + lane")};`)}
       }
       workgroupBarrier();
       for (var key = select(in_tile, slice, slice < ${slices}); key < in_tile; key += ${slices}) {
@@ -284,8 +328,8 @@ const MERGE_WORKGROUP = 64;
 
 /** A thread merges one quad of one head. */
 function mergeSplits(kernel: AttentionKernel): WgslKernel {
-  const layout = layoutOf(kernel, () => 1);
-  const places = partialOf(layout.size);
+  const layout = layoutOf(kernel, 1);
+  const places = partialOf(layout.kernel);
   const perRow = kernel.heads * layout.chunks * 2;
   const load = (float: string | number): string => `bitcast<f32>(${partialWord(layout, "0", float)})`;
   const eachSplit = `for (var split = 0; split < ${kernel.splits}; split++)`;
@@ -294,7 +338,7 @@ function mergeSplits(kernel: AttentionKernel): WgslKernel {
     if (item >= rows * ${perRow}) { return; }
     let query = item / ${layout.chunks * 2};
     let quad = item % ${layout.chunks * 2};
-    var best = ${NO_SCORE};
+    var best = ${floatLiteral(NO_SCORE)};
     ${eachSplit} { best = max(best, ${load(places.best)}); }
     var total = 0.0;
     var mixed = vec4(0.0);
@@ -305,7 +349,7 @@ function mergeSplits(kernel: AttentionKernel): WgslKernel {
         .map((part) => load(`quad * 4 + ${part}`))
         .join(", ")});
     }
-    mixed /= total;
+    mixed /= ${denominatorOf(layout, "0", "best", "total")};
     ${storeQuad(layout, "0", "quad", "mixed")}`;
   return layout.shader.finish(`// Merges ${kernel.splits} splits.`, MERGE_WORKGROUP, main, (rows) =>
     Math.ceil((rows * perRow) / MERGE_WORKGROUP),

@@ -67,7 +67,7 @@ export function lowerAttention(step: StepGraph, block: AttentionBlock, x: Tensor
   const keys = cached("keys", rotated(block.key, kvHeads, block.keyNorm));
   const values = cached("values", split(block.value, kvHeads));
   const attrs = { scale: block.scale, ...(window !== undefined && window < contextTokens ? { window } : {}) };
-  const attended = graph.apply("attention", [queries, keys, values, step.slots, step.positions], attrs);
+  const attended = graph.apply("attention", [queries, keys, values, step.rowTable], attrs);
   const mixed = graph.reshape(attended, ["rows", block.heads * headSize]);
   return step.project(block.output, gate ? graph.mul(mixed, step.activate("sigmoid", step.project(gate, x))) : mixed);
 }

@@ -90,8 +90,8 @@ export function activationNames({ blocks }: HirModule): string[] {
 
 /**
  * Turns blocks into one step of the model, over two symbolic dims:
- * - `rows`: tokens going in. Inputs `tokens`, `slots` and `positions` say what each is and where it belongs, and for
- *   LongRoPE, `lengths` how long its sequence is.
+ * - `rows`: tokens going in. Inputs `tokens`, `slots` and `positions` say what each is and where it belongs, `row_table`
+ *   which keys it attends to, and for LongRoPE, `lengths` how long its sequence is.
  * - `outputs`: rows whose next token is wanted, perhaps none. Inputs `output_rows`, `draws` and `settings`.
  * The outputs are `next_tokens` and `logits`. A model that scores takes `targets`, and gives `log_probabilities`.
  */

@@ -1,6 +1,7 @@
 import type { Shard } from "../../graph/blocks.js";
 import type { Tensor } from "../../graph/builder.js";
 import type { Format } from "../../graph/format.js";
+import { ROW_FIELDS } from "../../graph/ops/attention.js";
 import { type Transformation, transformedFormat } from "../transformation.js";
 import { ModelGraph } from "./parts.js";
 
@@ -28,6 +29,7 @@ export class StepGraph extends ModelGraph {
   readonly tokens = this.graph.input("tokens", ["rows"], "i32");
   readonly slots = this.graph.input("slots", ["rows"], "i32");
   readonly positions = this.graph.input("positions", ["rows"], "i32");
+  readonly rowTable = this.graph.input("row_table", ["rows", ROW_FIELDS.length], "i32");
 
   constructor(options: LoweringOptions, shard?: Shard) {
     super((weight) => transformedFormat(options.weightFormat, weight));

@@ -71,7 +71,8 @@ export function legalize(source: GraphData, { supportedOps, kernelDispatch, kern
       throw new PlanrunError("graph_invalid", `these ops are not supported, and are not expanded: ${names.join(", ")}`);
   }
   return expandAll(graph, (node) => {
-    const { expand, common } = opNamed(node.op);
-    return expand ?? (policyOf(node) === "force_common" ? common : undefined);
+    const { expand, lower, common } = opNamed(node.op);
+    if (policyOf(node) === "force_common") return expand ?? common;
+    return expand && lower ? (...args) => lower(...args) ?? expand(...args) : expand;
   });
 }

@@ -13,7 +13,7 @@ import type { PhaseFunction } from "./instances.js";
 export const [NEXT, DONE, POSTED, MESSAGES, FAILED, SIGNAL] = [0, 16, 32, 33, 34, 48];
 /** For each worker, whether it may hold a ticket. */
 const BUSY = 64;
-const TABLE = BUSY + 16 * MAX_THREADS;
+const TABLE = BUSY + 16 * (MAX_THREADS + 1);
 
 /** The columns of a phase's entry. Its addresses follow them. */
 const [FIRST_TICKET, CHUNKS, FUNCTION, UNITS, ROWS, ADDRESSES] = [0, 1, 2, 3, 4, 5];
@@ -74,6 +74,7 @@ export class Claimant {
   error: unknown;
   readonly #board: Int32Array;
   readonly #functions: readonly PhaseFunction[];
+  readonly #thread: number;
   readonly #busy: number;
   /** The end of the list that `#entry` points into. */
   #posted = 0;
@@ -82,6 +83,7 @@ export class Claimant {
   constructor(board: Int32Array, functions: readonly PhaseFunction[], thread: number) {
     this.#board = board;
     this.#functions = functions;
+    this.#thread = thread;
     this.#busy = busyFlag(thread);
   }
 
@@ -128,6 +130,7 @@ export class Claimant {
         b[a + 6],
         b[a + 7],
         b[a + 8],
+        this.#thread,
       );
     } catch (error) {
       this.error = error;

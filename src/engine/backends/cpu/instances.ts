@@ -10,6 +10,7 @@ export type SetupMessage =
     }
   | { readonly kind: "release"; readonly firstFunction: number; readonly count: number };
 
+/** After `MAX_WASM_BINDINGS` addresses comes the thread's number. Whatever is left out is 0. */
 export type PhaseFunction = (from: number, to: number, rows: number, ...addresses: number[]) => void;
 
 function released(): never {

@@ -41,7 +41,8 @@ export class ThreadPool {
     if (threads === 1 && company !== "aside") return;
     const board = createBoard();
     this.#shared = { board, claimant: new Claimant(board, this.#instances.functions, 0) };
-    for (let thread = company === "aside" ? 0 : 1; thread < threads; thread++) {
+    // The calling thread is number 0, even while it stands aside.
+    for (let thread = 1; thread < threads + Number(company === "aside"); thread++) {
       const worker = host.cpu.startWorker((reason) => {
         if (this.#disposed) return;
         this.#company = undefined;

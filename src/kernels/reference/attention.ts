@@ -1,0 +1,52 @@
+import { view } from "../../graph/codec.js";
+import { ROW_FIELDS } from "../../graph/ops/attention.js";
+import { BYTE_GROUP, byteEntryOf } from "../../graph/ops/sequence.js";
+import { range } from "../code.js";
+import type { AttentionKernel } from "../kernel.js";
+import { type Memory, writerOf } from "./memory.js";
+
+/** Reads one value of an entry, which is one KV head at one position. */
+function cacheReader(memory: Memory, operand: number, size: number): (entry: number, column: number) => number {
+  const { format, columns } = memory.operands[operand];
+  if (format !== "i32") return (entry, column) => memory.read[operand](entry * columns + column);
+  const [codes, floats] = [view(Int8Array, memory.bytes[operand]), view(Float32Array, memory.bytes[operand])];
+  const { peaks } = byteEntryOf(size);
+  return (entry, column) =>
+    (codes[4 * entry * columns + column] / 127) * floats[entry * columns + peaks + Math.floor(column / BYTE_GROUP)];
+}
+
+export function runAttention(kernel: AttentionKernel, rows: number, memory: Memory): void {
+  const { heads, kvHeads, keySize, valueSize, capacity, scale, softCap, bias, sinks, ports } = kernel;
+  if (kernel.merges) return;
+  const [query, , , table] = ports.map((operand) => memory.read[operand]);
+  const [key, value] = [cacheReader(memory, ports[1], keySize), cacheReader(memory, ports[2], valueSize)];
+  const write = writerOf(memory, ports[4]);
+  for (let row = 0; row < rows; row++) {
+    const [sequence, start, last, biasRow] = ROW_FIELDS.map((_, field) => table(row * ROW_FIELDS.length + field));
+    const first = Math.max(start, last + 1 - (kernel.window ?? capacity));
+    for (let head = 0; head < heads; head++) {
+      const at = row * heads + head;
+      const entries = range(last + 1 - first).map(
+        (index) =>
+          (sequence * capacity + ((first + index) % capacity)) * kvHeads + Math.floor(head / (heads / kvHeads)),
+      );
+      const scores = entries.map((entry, index) => {
+        let sum = 0;
+        for (let d = 0; d < keySize; d++) sum += query(at * keySize + d) * key(entry, d);
+        let score = sum * scale;
+        if (softCap) score = Number.isFinite(score) ? softCap * Math.tanh(score / softCap) : Number.NaN;
+        if (!bias) return score;
+        return score + memory.read[bias.operand]((biasRow + head * bias.headStride) * capacity + first + index);
+      });
+      if (sinks !== undefined) scores.push(memory.read[sinks](head));
+      const best = scores.reduce((a, b) => Math.max(a, b));
+      const weights = scores.map((score) => Math.exp(score - best));
+      const total = weights.reduce((a, b) => a + b);
+      for (let d = 0; d < valueSize; d++)
+        write(
+          at * valueSize + d,
+          entries.reduce((sum, entry, index) => sum + weights[index] * value(entry, d), 0) / total,
+        );
+    }
+  }
+}
