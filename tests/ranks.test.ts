@@ -9,7 +9,7 @@ import { GGUF_ENCODINGS } from "../src/models/gguf/types.js";
 import { storedParam } from "../src/models/rows.js";
 import { FLOAT_ENCODINGS } from "../src/models/stored.js";
 import { planExecution, validatePlan } from "../src/node/index.js";
-import { shareHeads } from "../src/planner/sharding/cuts.js";
+import { shareHeads } from "../src/planner/sharding/heads.js";
 import { coordinatesOf, deal } from "../src/planner/sharding/ranks.js";
 import { explain } from "../src/validate/explain/explanation.js";
 import { planrun, planrunJson } from "./support/cli.js";

@@ -207,7 +207,9 @@ describe("a hand-built graph", () => {
 });
 
 it("refuses a model that it cannot train, and tokens that the model lacks", async () => {
-  await expect(withTraining(familyPath("qwen3_5_text"), {}, {}, () => {})).rejects.toThrow(/is recurrent/);
+  await expect(withTraining(familyPath("qwen3_5_text"), {}, {}, () => {})).rejects.toThrow(
+    /is a delta block, which has no gradient/,
+  );
   await expect(withTraining(familyPath("llama.gguf"), {}, {}, () => {})).rejects.toThrow(/GGUF file cannot be trained/);
   await withTraining(familyPath("llama"), { limits: { context_tokens: 8 } }, {}, async (session) => {
     await expect(session.run({ tokens: rows([[1, 9999]]), targets: rows([[1, 1]]) })).rejects.toThrow(/token 9999/);

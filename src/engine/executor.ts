@@ -10,9 +10,6 @@ import type { LayerStream } from "./weights/layer-stream.js";
 import type { WeightStore } from "./weights/store.js";
 import type { Tiers } from "./weights/tiers.js";
 
-/** The bytes of each state region. */
-export type StateSnapshot = ReadonlyMap<string, Uint8Array>;
-
 interface BoundStep {
   readonly kernel: Kernel;
   readonly handle: unknown;
@@ -132,20 +129,6 @@ export class Executor {
       await (unit === undefined ? work() : (this.tiers.layers as LayerStream).withUnit(unit, work));
     }
     return passes.map(({ results }) => results);
-  }
-
-  /** Copies the state to the host, through the Program's own readback region. */
-  async snapshotState(): Promise<StateSnapshot> {
-    const readback = this.program.regions.find(({ kind }) => kind === "readback");
-    const snapshot = new Map<string, Uint8Array>();
-    for (const { id, bytes } of this.program.regions.filter(({ kind }) => kind === "state"))
-      snapshot.set(id, await this.#regions.read({ region: id, offset: 0, bytes }, readback));
-    return snapshot;
-  }
-
-  restoreState(snapshot: StateSnapshot): void {
-    for (const [region, bytes] of snapshot)
-      this.#store.regions.write({ region, offset: 0, bytes: bytes.length }, bytes);
   }
 
   dispose(): void {

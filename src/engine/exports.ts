@@ -1,6 +1,6 @@
 /** The part of the public API that is the same on every host. */
 
-export type { HirModule } from "../graph/blocks.js";
+export type { HirModule } from "../graph/blocks/model.js";
 export type { Tensor } from "../graph/builder.js";
 export type { Dim, DimValues, Shape } from "../graph/dim.js";
 export type { GraphDocument } from "../graph/document/schema.js";

@@ -1,4 +1,5 @@
-import { type HirModule, weightsOf } from "../graph/blocks.js";
+import type { HirModule } from "../graph/blocks/model.js";
+import { weightsOf } from "../graph/blocks/parts.js";
 import type { LazyParam } from "../graph/param.js";
 import type { Host, TransferOptions } from "../host/host.js";
 import { sum } from "../host/numbers.js";

@@ -1,4 +1,4 @@
-import type { HirModule } from "../graph/blocks.js";
+import type { HirModule } from "../graph/blocks/model.js";
 import type { LazyParam } from "../graph/param.js";
 import type { Host, ModelFiles, ModelReference, TransferOptions } from "../host/host.js";
 import { sum } from "../host/numbers.js";

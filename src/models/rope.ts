@@ -1,5 +1,5 @@
 import { z } from "zod/v3";
-import type { Rotary } from "../graph/blocks.js";
+import type { Rotary } from "../graph/blocks/parts.js";
 import type { Frequencies } from "../graph/table.js";
 import { PlanrunError } from "../host/errors.js";
 import { isRecord, quote } from "../host/text.js";

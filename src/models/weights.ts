@@ -1,4 +1,4 @@
-import type { Axis, Projection, Weight } from "../graph/blocks.js";
+import type { Axis, Projection, Weight } from "../graph/blocks/parts.js";
 import { elementReader } from "../graph/codec.js";
 import { formatShape, sameShape } from "../graph/dim.js";
 import { matrixOf } from "../graph/format.js";

@@ -1,7 +1,7 @@
-import type { HirModule } from "../graph/blocks.js";
+import type { HirModule } from "../graph/blocks/model.js";
+import type { Bounds } from "../graph/state/declaration.js";
 import type { PlanData } from "../plan/schema.js";
 import { DEFAULT_CONTEXT_TOKENS } from "./pipeline.js";
-import type { Bounds } from "./retention.js";
 
 /** The sizes of a model's steps and state under a plan. */
 

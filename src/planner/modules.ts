@@ -1,4 +1,4 @@
-import type { HirModule } from "../graph/blocks.js";
+import type { HirModule } from "../graph/blocks/model.js";
 import type { PackedFormat } from "../graph/format.js";
 import { Graph, graphData } from "../graph/graph.js";
 import type { GraphData } from "../graph/node.js";

@@ -1,11 +1,11 @@
-import type { HirModule } from "../graph/blocks.js";
+import type { HirModule } from "../graph/blocks/model.js";
 import type { Graph } from "../graph/graph.js";
 import { PlanrunError } from "../host/errors.js";
 import { demandKeys } from "../host/options.js";
 import type { Binding } from "./binding.js";
 import { type FusionReport, fuse } from "./fuse.js";
+import type { LoweringOptions } from "./lower/blocks.js";
 import { lowerBlocks } from "./lower/blocks.js";
-import type { LoweringOptions } from "./lower/step.js";
 import { lowerWholeSequences } from "./lower/whole-sequences.js";
 import { dataOf, type FusedMirModule, type MirModule, type Module, type Source } from "./modules.js";
 import { checkLegality, type KernelDispatch, type KernelDispatchConfig } from "./passes/legalize.js";

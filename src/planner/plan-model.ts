@@ -1,11 +1,11 @@
-import type { HirModule } from "../graph/blocks.js";
+import type { HirModule } from "../graph/blocks/model.js";
 import { CHOICE_FIELDS } from "../graph/ops/sequence.js";
 import { type DeviceProfile, deviceName, hasOwnMemory, usableBytes } from "../host/profile.js";
 import type { PlanData } from "../plan/schema.js";
 import { boundsOf, drafterBoundsOf, draftTokensOf } from "./bounds.js";
 import { hostBytes } from "./host-memory.js";
+import type { LoweringOptions } from "./lower/blocks.js";
 import { lowerBlocks, lowerPredictor } from "./lower/blocks.js";
-import type { LoweringOptions } from "./lower/step.js";
 import { CompilePipeline } from "./pipeline.js";
 import { linkPrograms, type Program, regionBytes } from "./program.js";
 import { planResidency, type ResidencyRequest, type Room } from "./residency/index.js";

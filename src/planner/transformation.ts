@@ -1,4 +1,5 @@
-import { type HirModule, type Weight, weightsOf } from "../graph/blocks.js";
+import type { HirModule } from "../graph/blocks/model.js";
+import { type Weight, weightsOf } from "../graph/blocks/parts.js";
 import { affineFormat, type Format, isPacked, MX_FP4, type PackedFormat } from "../graph/format.js";
 import type { PlanData } from "../plan/schema.js";
 

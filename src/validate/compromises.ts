@@ -1,5 +1,7 @@
-import { type HirModule, weightsOf } from "../graph/blocks.js";
+import { declaredState, type HirModule, hasRoutedExperts } from "../graph/blocks/model.js";
+import { weightsOf } from "../graph/blocks/parts.js";
 import { isPacked, matrixOf, storedBytes } from "../graph/format.js";
+import { stateBytes } from "../graph/state/declaration.js";
 import { sum } from "../host/numbers.js";
 import { type Transformation, transformedFormat } from "../planner/transformation.js";
 
@@ -34,13 +36,8 @@ export function leastBytes(
   const stored = [...weights.values()].map((weight) =>
     storedBytes(matrixOf(transformedFormat(transformation, weight), weight.shape)),
   );
-  const cached = graph.blocks.map((block) =>
-    block.kind === "attention"
-      ? block.state.heads * block.state.headSize * Math.min(context, block.state.window ?? context)
-      : 0,
-  );
-  // Keys and values, as f16.
-  return sum(stored) + 4 * sum(cached);
+  const state = declaredState(graph).map((own) => stateBytes(own, { contextTokens: context, maxRows: 1 }, "f16"));
+  return sum(stored) + sum(state);
 }
 
 export function transformationOf({ bits, group }: Pick<Compromise, "bits" | "group">): Transformation {
@@ -53,7 +50,7 @@ export function transformationOf({ bits, group }: Pick<Compromise, "bits" | "gro
  * the answers their sense. A checkpoint that is quantized already keeps its weights.
  */
 export function compromises(graph: HirModule, fullContext: number): Compromise[] {
-  const cachesExperts = graph.blocks.some(({ kind }) => kind === "experts");
+  const cachesExperts = hasRoutedExperts(graph);
   const streams = { cachesExperts, streamsLayers: true };
   const rounds = [
     [[undefined, 8, 6, 5, 4], USEFUL_CONTEXT, 32, {}],

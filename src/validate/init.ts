@@ -1,5 +1,5 @@
 import { Document, isScalar, Scalar, visit } from "yaml";
-import { weightsOf } from "../graph/blocks.js";
+import { weightsOf } from "../graph/blocks/parts.js";
 import { isPacked, roundUp } from "../graph/format.js";
 import { PlanrunError } from "../host/errors.js";
 import type { Host } from "../host/host.js";

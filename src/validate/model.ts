@@ -1,4 +1,5 @@
-import { type HirModule, weightsOf } from "../graph/blocks.js";
+import { type HirModule, hasRoutedExperts } from "../graph/blocks/model.js";
+import { weightsOf } from "../graph/blocks/parts.js";
 import { formatName, isPacked, sameFormat } from "../graph/format.js";
 import { isRefusal } from "../host/errors.js";
 import { type DeviceProfile, deviceName, hasOwnMemory, type Profile, usableBytes } from "../host/profile.js";
@@ -53,7 +54,7 @@ export function checkModel(plan: PlanData, model: Workload): Finding[] {
     return [fault("unknown_activation", ["inspect", index], `the model has no activation ${quote(name)}`, hint)];
   });
   findings.push(...checkTransformation(plan, model), ...unknownDims(plan, []), ...checkTopology(plan, model));
-  if (plan.expert_cache && !model.blocks.some(({ kind }) => kind === "experts"))
+  if (plan.expert_cache && !hasRoutedExperts(model))
     findings.push({
       ...fault("no_experts", ["expert_cache"], "the model has no routed experts to cache", "remove it"),
       atKey: true,

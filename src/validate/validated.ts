@@ -1,4 +1,4 @@
-import type { HirModule } from "../graph/blocks.js";
+import type { HirModule } from "../graph/blocks/model.js";
 import { Graph, graphData } from "../graph/graph.js";
 import { PlanrunError } from "../host/errors.js";
 import type { Host, ModelReference } from "../host/host.js";

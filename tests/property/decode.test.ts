@@ -15,7 +15,7 @@ import { relativeError } from "../support/numbers.js";
 
 const CHUNK = 8;
 
-/** Two sequences in one Program, compiled with whatever the test wants changed, and a third in the first one's slot. */
+/** Two sequences in one Program, compiled with whatever the test wants changed. */
 async function withSequences({ profile }, name, { window, ring = window, target }, use) {
   const { graph, params } = await readModel(nodeHost, modelPath(name), undefined, {});
   const blocks = graph.blocks.map((block) =>
@@ -29,10 +29,7 @@ async function withSequences({ profile }, name, { window, ring = window, target 
     pipeline.specializeLir(template, { phase, dims: { rows, outputs: 1 }, runtime: ["rows", "outputs"] });
   const program = linkPrograms([variant("prefill", CHUNK), variant("decode", 1)]);
   return withProgram(profile, program, params, (executor) =>
-    use(
-      [0, 1, 0].map((slot) => new Sequence(executor, retention, { slot, kvFormat: "f32" })),
-      executor,
-    ),
+    use([0, 1].map((slot) => new Sequence(executor, retention, { slot, kvFormat: "f32" }))),
   );
 }
 
@@ -85,18 +82,6 @@ describe.each(BACKEND_ENGINES)("on $name", (engine) => {
     expect(relativeError(await run({ window: 5 }), full)).toBeLessThan(2e-5);
     expect(relativeError(full, EXPECTED["llama-tied"].logits)).toBeGreaterThan(0.1);
   });
-
-  it("a snapshot brings overwritten state back", () =>
-    withSequences(engine, "llama-tied", {}, async ([sequence, , intruder], executor) => {
-      const expected = await feed(sequence, prompt);
-      const snapshot = await executor.snapshotState();
-      await feed(intruder, prompt.toReversed());
-      const again = async () =>
-        (await sequence.step("prefill", prompt.slice(sequence.truncateFor(prompt)), GREEDY, { logits: true })).logits;
-      expect(await again()).not.toEqual(expected);
-      executor.restoreState(snapshot);
-      expect(await again()).toEqual(expected);
-    }));
 });
 
 it.each(CPU_ENGINES.filter(({ phase }) => phase === "prefill"))(

@@ -1,4 +1,5 @@
-import type { Block, Predictor } from "../../graph/blocks.js";
+import type { Block } from "../../graph/blocks/index.js";
+import type { Predictor } from "../../graph/blocks/model.js";
 import type { Extent, WeightCatalog } from "../weights.js";
 import type { DecoderConfig } from "./decoder-config.js";
 import type { Build } from "./family.js";

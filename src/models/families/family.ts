@@ -1,5 +1,6 @@
 import { z } from "zod/v3";
-import type { Activation, HirModule } from "../../graph/blocks.js";
+import type { HirModule } from "../../graph/blocks/model.js";
+import type { Activation } from "../../graph/blocks/parts.js";
 import type { GgufCheckpoint } from "../gguf/files.js";
 import type { Json } from "../json.js";
 import type { WeightCatalog } from "../weights.js";

@@ -1,5 +1,6 @@
 import { z } from "zod/v3";
-import type { Block, Norm, Projection } from "../../graph/blocks.js";
+import type { Block } from "../../graph/blocks/index.js";
+import type { Norm, Projection } from "../../graph/blocks/parts.js";
 import { parseWith } from "../json.js";
 import type { Extent } from "../weights.js";
 import { activation, epsilon, type Family, flag, optionalSize, size } from "./family.js";

@@ -1,13 +1,8 @@
-import type {
-  AttentionBlock,
-  DeltaBlock,
-  ExpertsBlock,
-  MlpBlock,
-  Norm,
-  Projection,
-  Rotary,
-  Weight,
-} from "../../graph/blocks.js";
+import type { AttentionBlock } from "../../graph/blocks/attention.js";
+import type { DeltaBlock } from "../../graph/blocks/delta.js";
+import type { ExpertsBlock } from "../../graph/blocks/experts.js";
+import type { MlpBlock } from "../../graph/blocks/mlp.js";
+import type { Norm, Projection, Rotary, Weight } from "../../graph/blocks/parts.js";
 import type { Rope } from "../rope.js";
 import type { Extent, Part, WeightCatalog } from "../weights.js";
 import type { DecoderConfig } from "./decoder-config.js";

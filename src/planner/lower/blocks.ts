@@ -1,32 +1,26 @@
-import type { Block, HirModule, Predictor } from "../../graph/blocks.js";
+import { type Block, kindOf } from "../../graph/blocks/index.js";
+import type { HirModule, Predictor } from "../../graph/blocks/model.js";
+import { StepGraph, type StepOptions } from "../../graph/blocks/step-graph.js";
 import type { Tensor } from "../../graph/builder.js";
 import type { GraphData } from "../../graph/node.js";
 import { DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
-import { lowerAttention } from "./attention.js";
-import { lowerDelta } from "./delta.js";
-import { lowerEmbedding, lowerHead } from "./ends.js";
-import { lowerExperts, lowerMlp } from "./feed-forward.js";
-import { type LoweringOptions, StepGraph } from "./step.js";
+import { type Transformation, transformedFormat } from "../transformation.js";
+
+export interface LoweringOptions extends StepOptions {
+  /** Activations that become outputs too, with one row for each token. */
+  readonly inspect?: readonly string[];
+  /** As a plan's `weight_transformation`. Default: as the checkpoint has them. */
+  readonly weightFormat?: Transformation;
+}
+
+function startStep({ shard }: HirModule, options: LoweringOptions): StepGraph {
+  return new StepGraph(options, (weight) => transformedFormat(options.weightFormat, weight), shard);
+}
 
 function lowerBlock(step: StepGraph, block: Block, hidden: Tensor): Tensor {
-  const { graph } = step;
-  graph.block = block.name;
-  if (block.kind === "embedding") return lowerEmbedding(step, block, step.tokens, step.positions);
-  if (block.kind === "head")
-    return lowerHead(step, block, graph.apply("gather", [hidden, graph.input("output_rows", ["outputs"], "i32")]));
-  const x = step.norm(block.norm, hidden);
-  const residual = (change: Tensor): Tensor =>
-    graph.add(hidden, step.norm(block.postNorm, step.sum(change, block.peers)));
-  switch (block.kind) {
-    case "attention":
-      return residual(lowerAttention(step, block, x));
-    case "delta":
-      return residual(lowerDelta(step, block, x));
-    case "mlp":
-      return residual(lowerMlp(step, block, x));
-    case "experts":
-      return residual(lowerExperts(step, block, x));
-  }
+  const kind = kindOf(block);
+  step.enter(block.name, kind.state?.(block));
+  return kind.lower(step, block, hidden);
 }
 
 /** All the logits, on the one rank that gets them. `part` is what the last block gave. */
@@ -55,7 +49,9 @@ function entering({ graph, shard, tokens }: StepGraph, first: Block): Tensor {
 function sample(step: StepGraph, logits: Tensor, name = "history"): void {
   const { graph } = step;
   graph.block = "sampler";
-  const history = step.remember(name, [step.options.contextTokens, 1], "i32", graph.reshape(step.tokens, ["rows", 1]));
+  const { sequences, contextTokens } = step.options;
+  const earlier = graph.leaf({ kind: "state", name }, [sequences, contextTokens, 1], "i32");
+  const history = step.write(earlier, graph.reshape(step.tokens, ["rows", 1]));
   const draws = graph.input("draws", ["outputs", DRAW_FIELDS.length], "i32");
   const settings = graph.input("settings", ["outputs", SETTING_FIELDS.length]);
   graph.output("next_tokens", graph.apply("sample", [logits, history, draws, settings]));
@@ -97,7 +93,7 @@ export function activationNames({ blocks }: HirModule): string[] {
  */
 export function lowerBlocks(model: HirModule, options: LoweringOptions): GraphData {
   const { blocks, scoring, predictor, shard, vocabularySize } = model;
-  const step = new StepGraph(options, shard);
+  const step = startStep(model, options);
   const { graph } = step;
   const reports = shard?.reports ?? true;
   const wanted = new Set(scoring || !reports ? [] : options.inspect);
@@ -128,7 +124,7 @@ export function lowerBlocks(model: HirModule, options: LoweringOptions): GraphDa
 /** One step of a model's predictor, whose `tokens` are those that follow the positions of its hidden states. */
 export function lowerPredictor(model: HirModule, predictor: Predictor, options: LoweringOptions): GraphData {
   const { blocks, shard, vocabularySize } = model;
-  const step = new StepGraph(options, shard);
+  const step = startStep(model, options);
   const { graph } = step;
   const embedded = lowerBlock(step, predictor.embedding ?? blocks[0], step.tokens);
   graph.block = "predictor.join";

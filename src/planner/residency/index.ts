@@ -1,4 +1,4 @@
-import type { HirModule } from "../../graph/blocks.js";
+import type { HirModule } from "../../graph/blocks/model.js";
 import type { Path } from "../../plan/diagnostic.js";
 import type { PlanData } from "../../plan/schema.js";
 import { hostBytes } from "../host-memory.js";

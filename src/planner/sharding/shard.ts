@@ -1,8 +1,12 @@
-import type { AttentionBlock, Block, DeltaBlock, HirModule, Projection, Weight } from "../../graph/blocks.js";
+import type { Cuts, HeadShare, Heads } from "../../graph/blocks/cuts.js";
+import { type Block, kindOf } from "../../graph/blocks/index.js";
+import type { RankShare } from "../../graph/blocks/kind.js";
+import { type HirModule, hasRoutedExperts } from "../../graph/blocks/model.js";
+import type { Projection, Weight } from "../../graph/blocks/parts.js";
 import { isPacked } from "../../graph/format.js";
-import { type Span, spanned } from "../../graph/param.js";
+import type { Span } from "../../graph/param.js";
 import { type Transformation, transformedFormat } from "../transformation.js";
-import { type Cuts, cutWeights, type HeadShare, type Heads, scaled, shareHeads } from "./cuts.js";
+import { shareHeads } from "./heads.js";
 import { type Coordinates, coordinatesOf, deal, rankAt, SplitError, type Topology } from "./ranks.js";
 
 /** Kernels take a float row eight values at a time. */
@@ -25,75 +29,28 @@ class Sharding {
   }
 
   cut(block: Block): Block {
+    const kind = kindOf(block);
     const { tensor, expert } = this.#topology;
-    if (block.kind === "experts" && tensor * expert > 1) {
-      const { router, ...rest } = block;
-      const [experts] = router.shape;
-      if (experts < expert) throw new SplitError("expert", expert, `${block.name} has ${experts} experts`);
-      const own = deal(experts, expert)[this.at.expert];
-      const cuts = { ...this.#widthCuts(block, block.down), experts: { of: experts, spans: [own] } };
-      const first = this.rank({ tensor: 0, expert: 0 });
-      const peers = Array.from({ length: tensor * expert }, (_, index) => first + index);
-      return { ...cutWeights(rest, cuts), router, firstExpert: own[0], peers };
-    }
-    if (tensor === 1 || block.kind === "experts") return block;
-    const peers = Array.from({ length: tensor }, (_, index) => this.rank({ tensor: index }));
-    return { ...this.#cutByTensor(block), peers };
+    const experts = kind.hasRoutedExperts ? expert : 1;
+    if (tensor * experts === 1) return block;
+    const peers = Array.from({ length: tensor * experts }, (_, index) =>
+      this.rank(experts > 1 ? { tensor: Math.floor(index / experts), expert: index % experts } : { tensor: index }),
+    );
+    return { ...kind.shard(block, this.#shareOf(block.name)), peers };
   }
 
-  #cutByTensor(block: Exclude<Block, { kind: "experts" }>): Block {
-    switch (block.kind) {
-      case "embedding": {
-        const cuts = this.#vocabularyCuts(block.tokens);
-        return { ...cutWeights(block, cuts), firstToken: cuts.vocabulary?.spans[0][0] };
-      }
-      case "head":
-        return cutWeights(block, this.#vocabularyCuts(block.projection.weight));
-      case "mlp":
-        return cutWeights({ ...block, down: this.#summed(block.down) }, this.#widthCuts(block, block.down.weight));
-      case "attention":
-        return this.#cutAttention(block);
-      case "delta":
-        return this.#cutDelta(block);
-    }
-  }
-
-  #cutAttention(block: AttentionBlock): Block {
-    const { heads, state } = block;
-    const own = this.#share(block, {
-      groups: state.heads,
-      perGroup: heads / state.heads,
-      tiled: false,
-      size: state.headSize,
-    });
-    const cuts = { heads: { of: heads, spans: own.heads }, kv_heads: { of: state.heads, spans: [own.groups] } };
+  #shareOf(name: string): RankShare {
+    const { expert } = this.#topology;
     return {
-      ...cutWeights({ ...block, output: this.#summed(block.output) }, cuts),
-      heads: spanned(own.heads),
-      state: { ...state, heads: spanned([own.groups]) },
+      heads: (heads, output) => this.#heads(name, heads, output),
+      width: (down) => this.#widthCuts(name, down),
+      vocabulary: (table) => this.#vocabularyCuts(table),
+      experts: (count) => {
+        if (count < expert) throw new SplitError("expert", expert, `${name} has ${count} experts`);
+        return deal(count, expert)[this.at.expert];
+      },
+      summed: (projection) => (this.at.tensor === 0 ? projection : { weight: projection.weight }),
     };
-  }
-
-  #cutDelta(block: DeltaBlock): Block {
-    const { keyHeads, tiled, state } = block;
-    const { heads, keySize, valueSize } = state;
-    const own = this.#share(block, { groups: keyHeads, perGroup: heads / keyHeads, tiled, size: valueSize });
-    const keys = keyHeads * keySize;
-    const spans = [
-      ...[0, keys].flatMap((offset) => scaled([own.groups], keySize, offset)),
-      ...scaled(own.heads, valueSize, 2 * keys),
-    ];
-    const cuts = { heads: { of: heads, spans: own.heads }, channels: { of: block.convolution.shape[0], spans } };
-    return {
-      ...cutWeights({ ...block, output: this.#summed(block.output) }, cuts),
-      keyHeads: spanned([own.groups]),
-      state: { ...state, heads: spanned(own.heads) },
-    };
-  }
-
-  /** A sum over ranks must have the bias once. */
-  #summed(projection: Projection): Projection {
-    return this.at.tensor === 0 ? projection : { weight: projection.weight };
   }
 
   #blockOf(weight: Weight): number {
@@ -101,7 +58,7 @@ class Sharding {
     return isPacked(format) ? format.groupSize : 1;
   }
 
-  #share({ name, output }: AttentionBlock | DeltaBlock, heads: Omit<Heads, "block">): HeadShare {
+  #heads(name: string, heads: Omit<Heads, "block">, output: Projection): HeadShare {
     const block = this.#blockOf(output.weight);
     const shares = shareHeads({ ...heads, block }, this.#topology.tensor);
     const count = heads.groups * heads.perGroup;
@@ -109,7 +66,7 @@ class Sharding {
     return shares?.[this.at.tensor] ?? this.#refuse(`${name} has ${count} query heads${packing}`);
   }
 
-  #widthCuts({ name }: Block, down: Weight): Cuts {
+  #widthCuts(name: string, down: Weight): Cuts {
     const [width, block] = [down.shape[down.shape.length - 1], this.#blockOf(down)];
     const unit = block === 1 && width >= FLOAT_UNIT * this.#topology.tensor ? FLOAT_UNIT : block;
     const reason = `${name} is ${width} wide${block > 1 ? `, quantized in blocks of ${block}` : ""}`;
@@ -146,7 +103,7 @@ export function shardModel(
   const layers = [...new Set(model.blocks.flatMap(({ layer }) => layer ?? []))];
   if (layers.length < topology.pipeline && topology.pipeline > 1)
     throw new SplitError("pipeline", topology.pipeline, `the model has ${layers.length} layers`);
-  if (topology.expert > 1 && !model.blocks.some(({ kind }) => kind === "experts"))
+  if (topology.expert > 1 && !hasRoutedExperts(model))
     throw new SplitError("expert", topology.expert, "the model has no routed experts");
 
   const held = layers.slice(...deal(layers.length, topology.pipeline)[stage]);

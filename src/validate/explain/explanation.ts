@@ -1,4 +1,4 @@
-import { weightsOf } from "../../graph/blocks.js";
+import { weightsOf } from "../../graph/blocks/parts.js";
 import { type DimValues, elementCount } from "../../graph/dim.js";
 import { formatName, isPacked, storedBytes } from "../../graph/format.js";
 import { invariant } from "../../host/errors.js";

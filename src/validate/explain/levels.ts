@@ -1,4 +1,6 @@
-import { type Block, type HirModule, weightsOf } from "../../graph/blocks.js";
+import type { Block } from "../../graph/blocks/index.js";
+import type { HirModule } from "../../graph/blocks/model.js";
+import { weightsOf } from "../../graph/blocks/parts.js";
 import { formatShape } from "../../graph/dim.js";
 import { formatName } from "../../graph/format.js";
 import type { GraphData, Node } from "../../graph/node.js";

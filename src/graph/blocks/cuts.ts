@@ -1,6 +1,5 @@
-import type { Axis, Weight } from "../../graph/blocks.js";
-import { type Span, spanned } from "../../graph/param.js";
-import { deal } from "./ranks.js";
+import { type Span, spanned } from "../param.js";
+import type { Axis, Weight } from "./parts.js";
 
 /** For each axis that is split: the spans that a rank holds, of `of` equal parts of it. */
 export type Cuts = Partial<Record<Axis, { readonly of: number; readonly spans: readonly Span[] }>>;
@@ -9,7 +8,8 @@ export function scaled(spans: readonly Span[], factor: number, offset = 0): Span
   return spans.map(([start, end]) => [offset + start * factor, offset + end * factor]);
 }
 
-function merged(spans: readonly Span[]): Span[] {
+/** Joins spans that touch. */
+export function merged(spans: readonly Span[]): Span[] {
   const result: Span[] = [];
   for (const [start, end] of spans)
     result.push([result.at(-1)?.[1] === start ? (result.pop() as Span)[0] : start, end]);
@@ -49,27 +49,4 @@ export interface Heads {
 export interface HeadShare {
   readonly groups: Span;
   readonly heads: readonly Span[];
-}
-
-function shareOf({ groups: count, perGroup, tiled }: Heads, groups: Span, members: Span): HeadShare {
-  const [[first, end], inner, stride] = tiled ? [members, groups, count] : [groups, members, perGroup];
-  const runs = Array.from({ length: end - first }, (_, index) => scaled([inner], 1, (first + index) * stride));
-  return { groups, heads: merged(runs.flat()) };
-}
-
-/** Whole groups if there are enough. Otherwise each group's keys are held by several ranks, which share out its heads. */
-export function shareHeads(heads: Heads, ranks: number): HeadShare[] | undefined {
-  const { groups, perGroup, size, block } = heads;
-  const units = (count: number): number[] => Array.from({ length: count }, (_, index) => index + 1);
-  const inGroups = (unit: number): HeadShare[] =>
-    deal(groups, ranks, unit).map((own) => shareOf(heads, own, [0, perGroup]));
-  const inHeads = (unit: number): HeadShare[] =>
-    deal(ranks, groups).flatMap(([first, end], group) =>
-      deal(perGroup, end - first, unit).map((own) => shareOf(heads, [group, group + 1], own)),
-    );
-  const isSound = (share: HeadShare): boolean =>
-    spanned(share.heads) > 0 && share.heads.flat().every((edge) => (edge * size) % block === 0);
-  return (groups >= ranks ? units(groups).map(inGroups) : units(perGroup).map(inHeads)).find((shares) =>
-    shares.every(isSound),
-  );
 }

@@ -1,7 +1,7 @@
-import type { Activation, Norm, Projection, Weight } from "../../graph/blocks.js";
-import { GraphBuilder, type Tensor } from "../../graph/builder.js";
-import { elementCount } from "../../graph/dim.js";
-import type { Format } from "../../graph/format.js";
+import { GraphBuilder, type Tensor } from "../builder.js";
+import { elementCount } from "../dim.js";
+import type { Format } from "../format.js";
+import type { Activation, Norm, Projection, ResidualBlock, Weight } from "./parts.js";
 
 /** A model's graph under construction, and the parts that its blocks are built of. */
 export class ModelGraph {
@@ -37,6 +37,11 @@ export class ModelGraph {
   /** Of the parts that these ranks have computed, if a block is in parts. */
   sum(part: Tensor, peers: readonly number[] | undefined): Tensor {
     return peers ? this.graph.apply("exchange", [part], { to: peers, from: peers }) : part;
+  }
+
+  /** Wraps a block's own function of the normed hidden state. */
+  residual({ norm, postNorm, peers }: ResidualBlock, hidden: Tensor, change: (x: Tensor) => Tensor): Tensor {
+    return this.graph.add(hidden, this.norm(postNorm, this.sum(change(this.norm(norm, hidden)), peers)));
   }
 
   /** `values`, with zeros wherever `index` is not among the `count` from `first`. */

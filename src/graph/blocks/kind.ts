@@ -1,0 +1,34 @@
+import type { Tensor } from "../builder.js";
+import type { Span } from "../param.js";
+import type { Cuts, HeadShare, Heads } from "./cuts.js";
+import type { Projection, Weight } from "./parts.js";
+import type { BlockState, StepGraph } from "./step-graph.js";
+import type { TrainingGraph } from "./training-graph.js";
+
+/** One rank's share of the axes of a block. Each method throws if the block is too small for that many ranks. */
+export interface RankShare {
+  /** This rank's heads. `output` is the projection that reads them, whose quantization blocks must stay whole. */
+  heads(heads: Omit<Heads, "block">, output: Projection): HeadShare;
+  /** Of the axis `mlp`, which `down` reads. */
+  width(down: Weight): Cuts;
+  vocabulary(table: Weight): Cuts;
+  experts(count: number): Span;
+  /** For a projection whose results are summed over ranks: only the first rank keeps the bias. */
+  summed(projection: Projection): Projection;
+}
+
+/** All that the compiler knows of a kind of block. */
+export interface BlockKind<Block> {
+  /** Default: none. */
+  state?(block: Block): BlockState;
+  /** Adds the block to one step of inference, and gives the next hidden state. */
+  lower(step: StepGraph, block: Block, hidden: Tensor): Tensor;
+  /** The same over whole sequences. Without it, a model that has this block cannot be trained. */
+  lowerForTraining?(model: TrainingGraph, block: Block, hidden: Tensor): Tensor;
+  /** One tensor rank's part of the block. */
+  shard(block: Block, share: RankShare): Block;
+  /** It is shared among the ranks of `topology.expert` too, and an expert cache can hold its weights. */
+  readonly hasRoutedExperts?: boolean;
+  /** The length beyond which a sequence's earlier positions change too, so that it must be run again. */
+  rerunsAfter?(block: Block): number | undefined;
+}

@@ -1,0 +1,76 @@
+import type { Format } from "../format.js";
+import type { Span } from "../param.js";
+import type { RopeRecipe } from "../table.js";
+
+/** What blocks of every kind are made of. */
+
+/** What an axis of a weight means. Sharding splits by these, and never needs to know the family. */
+export type Axis =
+  "hidden" | "heads" | "kv_heads" | "mlp" | "vocabulary" | "positions" | "experts" | "channels" | "taps" | "head_size";
+
+export interface Weight {
+  /** The param that holds it. Two weights with one name are tied. */
+  readonly name: string;
+  /** A matrix is [outputs, inputs], and a stack of experts [experts, outputs, inputs]. */
+  readonly shape: readonly number[];
+  readonly axes: readonly Axis[];
+  /** As the checkpoint stores it. */
+  readonly format: Format;
+  /** For one rank's part of a weight: the whole one's name and shape, and what it holds of each axis. */
+  readonly cut?: {
+    readonly of: string;
+    readonly shape: readonly number[];
+    readonly spans: readonly (readonly Span[])[];
+  };
+}
+
+export interface Projection {
+  readonly weight: Weight;
+  readonly bias?: Weight;
+}
+
+export interface Norm {
+  readonly kind: "rms_norm" | "layer_norm";
+  readonly epsilon: number;
+  readonly weight: Weight;
+  readonly bias?: Weight;
+  /** The checkpoint stores the weight less 1. */
+  readonly zeroCentred?: boolean;
+}
+
+/** Rotary embedding of a head's first values, two for each frequency. `long` serves sequences longer than its `after`. */
+export interface Rotary extends Omit<RopeRecipe, "kind"> {
+  /** A pair is two neighbours, and not one value from each half. */
+  readonly adjacent?: boolean;
+}
+
+export type Activation = "silu" | "gelu" | "gelu_tanh" | "relu";
+
+export interface BlockBase {
+  readonly name: string;
+  /** The repeated unit that the block belongs to. Absent for the static blocks at either end. */
+  readonly layer?: number;
+  /** If this is a part of a block: the ranks that have its parts. Their results are summed, or for the head, joined on the first. */
+  readonly peers?: readonly number[];
+}
+
+/** hidden + postNorm(f(norm(hidden))) */
+export interface ResidualBlock extends BlockBase {
+  readonly norm: Norm;
+  readonly postNorm?: Norm;
+}
+
+export function weightsOf(part: object): Weight[] {
+  if ("axes" in part) return [part as Weight];
+  return Object.values(part).flatMap((inner) => (typeof inner === "object" ? weightsOf(inner) : []));
+}
+
+/** Where one rank's part of a model stands among the others of its replica. */
+export interface Shard {
+  readonly rank: number;
+  /** Of the ranks that end a block with the same hidden state, this is the one that hands it to the host. */
+  readonly reports: boolean;
+  /** In a pipeline. */
+  readonly previous?: number;
+  readonly next?: number;
+}
