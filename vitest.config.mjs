@@ -21,10 +21,11 @@ const SCALED = [
   "tests/{batching,data-parallel,drafting,families,gradients,hardware-paths,models,not-finite,onnx,pin,pipelines,ranks,replay,server,training}.test.ts",
 ];
 
-// These go further over ground that the quick tests cover, and would take them past five minutes on two busy cores.
+// These would take the quick tests past five minutes on two busy cores.
 const WIDE = [
   "tests/property/{decode,plans,residency}.test.ts",
   "tests/{data-parallel,dispose,examples,hardware-paths,not-finite,pin,training,tuning}.test.ts",
+  "tests/{drafting,files,ranks,replay,residency,tokenizers}.test.ts",
 ];
 
 // Files take turns in one process, where the compiler is already loaded and optimized.
