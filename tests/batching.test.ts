@@ -65,7 +65,7 @@ it("a prompt goes to the slot that holds its start, and an aborted call gives it
     expect(await Promise.all([cached(PROMPT), cached(PROMPT), cached(PROMPT)])).toHaveLength(3);
   }));
 
-it("when the device is lost, all the calls on it move to the next, once", async () => {
+it("when a webgpu device is lost, all the calls on it move to the next, once", async () => {
   const { host, devices } = watchedHost();
   const model = familyPath("llama");
   const greedy = CALLS.slice(0, 3).map(([prompt]) => [prompt, { temperature: 0, maxTokens: 12, ignoreEos: true }]);
