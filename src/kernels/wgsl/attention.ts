@@ -259,6 +259,8 @@ function tiledAttention(kernel: AttentionKernel): WgslKernel {
   const slices = Math.floor(team / chunks);
   const perRow = (kernel.heads / heads.length) * kernel.splits;
   const halves = range(2);
+  const product = (head: number): string =>
+    halves.map((half) => `dot(query_tile[(${head * keyChunks} + chunk) * 2 + ${half}], k_${half})`).join(" + ");
   declareSlices(layout, slices);
   shader.declare("tile", () => [
     `var<workgroup> query_tile: array<vec4<f32>, ${heads.length * keyChunks * 2}>;`,
@@ -287,7 +289,7 @@ function tiledAttention(kernel: AttentionKernel): WgslKernel {
         ${heads.map((head) => `var sum${head} = 0.0;`)}
         for (var chunk = 0; chunk < ${keyChunks}; chunk++) {
           ${readValues(layout, keys, "k", "entry", "chunk")}
-          ${heads.map((head) => `sum${head} += ${halves.map((half) => `dot(query_tile[(${head * keyChunks} + chunk) * 2 + ${half}], k_${half})`).join(" + ")};`)}
+          ${heads.map((head) => `sum${head} += ${product(head)};`)}
         }
         ${heads.map((head) => `scores[${head * team} + lane] = ${scoreOf(layout, head, `sum${head}`, "first + start + lane")};`)}
       }
