@@ -102,6 +102,7 @@ it.each([
   ["error model_unsupported", {}, { "chat_template.jinja": "{% for" }],
   ["error model_unsupported", { generation: { chat_template: "{% if %}" } }, {}],
   ["error no_tokenizer", { generation: { stop: "x" } }, { "tokenizer.json": null }],
+  ["warning template_fails", {}, { "chat_template.jinja": "" }],
   ["warning template_fails", {}, { "chat_template.jinja": "{{ raise_exception('no') }}" }],
 ])("validatePlan checks the plan's own model: %s for %j", async (expected, keys, edits) => {
   const plan = { ...keys, model: editedModel("llama-tied", edits) };

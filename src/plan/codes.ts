@@ -43,7 +43,7 @@ export const CODES = {
   context_too_long: "`limits.context_tokens` is beyond what the model was made for.",
   context_too_short: "The context has no room for a prompt and a token of reply.",
   no_tokenizer: "A stop string or a chat template needs a tokenizer, and the model has none.",
-  template_fails: "The chat template raises an error when it is given one turn by the user.",
+  template_fails: "The chat template raises an error, or writes nothing, when it is given one turn by the user.",
   cannot_embed: "The model runs as a tensor graph, and cannot embed text.",
   setting_unapplied: "The model's generation config has a setting that planrun does not apply.",
   few_bits: "`weight_transformation` rounds to fewer than 4 bits, at which most models answer nonsense.",

@@ -50,8 +50,10 @@ async function checkTemplate(
   }
   const format = new ChatFormat(template, tokenizer, internalsOf(plan).data.generation.template_variables);
   try {
-    format.encode(FIRST_TURN);
-    return [];
+    const isEmpty = format.encode(FIRST_TURN).tokens.length === 0;
+    return isEmpty
+      ? [warning("template_fails", path, "given one turn by the user, the chat template writes nothing")]
+      : [];
   } catch (error) {
     if (!isRefusal(error)) throw error;
     return [warning("template_fails", path, `given one turn by the user, ${error.message}`)];
