@@ -35,11 +35,12 @@ export function parseJsonFile(bytes: Uint8Array): unknown {
   return parseJsonText(decodeText(bytes));
 }
 
-export function parseJsonText(text: string): unknown {
+/** `mend` gets text that is not strict JSON, once its comments are gone. */
+export function parseJsonText(text: string, mend = (loose: string) => loose): unknown {
   try {
     return JSON.parse(text);
   } catch {
-    return JSON.parse(blankJsonComments(text));
+    return JSON.parse(mend(blankJsonComments(text)));
   }
 }
 

@@ -1,7 +1,7 @@
 import type { z } from "zod/v3";
 import { messageOf, PlanrunError } from "../host/errors.js";
 import type { ModelFiles } from "../host/host.js";
-import { blankJsonComments, decodeText, isRecord } from "../host/text.js";
+import { decodeText, isRecord, parseJsonText } from "../host/text.js";
 import { findingsOf } from "../plan/issues.js";
 
 export type Json = Record<string, unknown>;
@@ -19,20 +19,15 @@ export function refuseLfsPointer(name: string, head: Uint8Array): void {
 const STRING_OR_NOT_FINITE = /"[^"\\]*(?:\\.[^"\\]*)*"|-?Infinity|NaN/g;
 
 /** Python writes numbers that JSON lacks. They become text, which any key that is read as a number refuses. */
-function parsePythonJson(text: string): unknown {
-  try {
-    return JSON.parse(text);
-  } catch {
-    const quoted = (match: string): string => (match[0] === '"' ? match : `"${match}"`);
-    return JSON.parse(blankJsonComments(text).replace(STRING_OR_NOT_FINITE, quoted));
-  }
+function quoteNotFinite(text: string): string {
+  return text.replace(STRING_OR_NOT_FINITE, (match) => (match[0] === '"' ? match : `"${match}"`));
 }
 
 export function parseJsonObject(name: string, bytes: Uint8Array): Json {
   refuseLfsPointer(name, bytes);
   let value: unknown;
   try {
-    value = parsePythonJson(decodeText(bytes));
+    value = parseJsonText(decodeText(bytes), quoteNotFinite);
   } catch (error) {
     throw new PlanrunError("model_corrupt", `${name} is not valid JSON: ${messageOf(error)}`);
   }

@@ -6,6 +6,7 @@ import { type DeviceProfile, deviceName, hasOwnMemory, type Profile, usableBytes
 import { formatBytes, nearest, quote } from "../host/text.js";
 import { type Finding, fault, faultOf, type Path } from "../plan/diagnostic.js";
 import type { PlanData } from "../plan/schema.js";
+import { contextTokensOf } from "../planner/bounds.js";
 import { hostBytes } from "../planner/host-memory.js";
 import { activationNames } from "../planner/lower/blocks.js";
 import { type GraphJob, GraphPlanner } from "../planner/plan-graph.js";
@@ -59,7 +60,7 @@ export function checkModel(plan: PlanData, model: Workload): Finding[] {
       ...fault("no_experts", ["expert_cache"], "the model has no routed experts to cache", "remove it"),
       atKey: true,
     });
-  if ((limits.context_tokens ?? model.contextTokens) < 2)
+  if (contextTokensOf(plan, model) < 2)
     findings.push(
       fault("context_too_short", ["limits", "context_tokens"], "a context of 1 token cannot hold a prompt and a reply"),
     );
