@@ -6,7 +6,7 @@ const ALIGNMENT = 32;
 const u32 = (value) => Buffer.from(Uint32Array.of(value).buffer);
 const u64 = (value) => Buffer.from(BigUint64Array.of(BigInt(value)).buffer);
 const string = (text) => [u64(Buffer.byteLength(text)), Buffer.from(text)];
-const padded = (bytes) => Buffer.concat([bytes], Math.ceil(bytes.length / ALIGNMENT) * ALIGNMENT);
+const paddingOf = (bytes) => Buffer.alloc(-bytes.length & (ALIGNMENT - 1));
 
 /** A number is a u32, `{ f32 }` a float, and a list holds strings. */
 function typed(value) {
@@ -17,15 +17,16 @@ function typed(value) {
   return [u32(FLOAT32), Buffer.from(Float32Array.of(value.f32).buffer)];
 }
 
-export function ggufFile(metadata, tensors) {
-  const data = tensors.map(({ bytes }) => padded(bytes));
+/** The file in pieces, since a large model does not fit one buffer. */
+export function ggufPieces(metadata, tensors) {
   let offset = 0;
-  const infos = tensors.map(({ name, shape, type }, index) => {
+  const infos = tensors.map(({ name, shape, type, bytes }) => {
     const info = [string(name), u32(shape.length), shape.toReversed().map(u64), u32(TENSOR_TYPES[type]), u64(offset)];
-    offset += data[index].length;
+    offset += bytes.length + paddingOf(bytes).length;
     return info;
   });
   const pairs = Object.entries(metadata).map(([key, value]) => [string(key), typed(value)]);
   const header = [Buffer.from("GGUF"), u32(3), u64(tensors.length), u64(pairs.length), pairs, infos];
-  return Buffer.concat([padded(Buffer.concat(header.flat(Number.POSITIVE_INFINITY))), ...data]);
+  const parts = [Buffer.concat(header.flat(Number.POSITIVE_INFINITY)), ...tensors.map(({ bytes }) => bytes)];
+  return parts.flatMap((bytes) => [bytes, paddingOf(bytes)]);
 }

@@ -1,24 +1,29 @@
 // The benchmark's models: random Llamas with the shapes and tensor types of real ones, written on first use.
 import { existsSync } from "node:fs";
+import { open } from "node:fs/promises";
 import { fileURLToPath } from "node:url";
 import { floatToHalf } from "../dist/graph/half.js";
-import { writeAtomically } from "../dist/node/files.js";
-import { ggufFile } from "./gguf-writer.mjs";
+import { replaceAtomically } from "../dist/node/files.js";
+import { ggufPieces } from "./gguf-writer.mjs";
 
-/** SmolLM2-135M's, and Llama 3.2 1B's. */
-const SMALL = { layers: 30, hidden: 576, mlp: 1536, heads: 9, kvHeads: 3, vocabulary: 49152 };
-const LARGE = { layers: 16, hidden: 2048, mlp: 8192, heads: 32, kvHeads: 8, vocabulary: 128256 };
+/** SmolLM2-135M's, Llama 3.2 1B's, and Llama 3.1 8B's. */
+const SMALL = { layers: 30, hidden: 576, mlp: 1536, heads: 9, kvHeads: 3, vocabulary: 49152, tied: true };
+const MEDIUM = { layers: 16, hidden: 2048, mlp: 8192, heads: 32, kvHeads: 8, vocabulary: 128256, tied: true };
+const LARGE = { layers: 32, hidden: 4096, mlp: 14336, heads: 32, kvHeads: 8, vocabulary: 128256, tied: false };
 
-/** llama-quantize gives six bits to a tied embedding, and to two of the matrices of half the layers. */
-function mediumMix(use, layer) {
-  const isFavoured = layer < 2 || layer >= 14 || layer % 3 === 1;
-  return use === "token_embd" || (isFavoured && ["attn_v", "ffn_down"].includes(use)) ? "Q6_K" : "Q4_K";
+/** llama-quantize gives six bits to the head, and to two of the matrices of half the layers. */
+function mediumMix(use, layer, { layers, tied }) {
+  const eighth = layers / 8;
+  const isFavoured = layer < eighth || layer >= 7 * eighth || (layer - eighth) % 3 === 2;
+  const isHead = use === (tied ? "token_embd" : "output");
+  return isHead || (isFavoured && ["attn_v", "ffn_down"].includes(use)) ? "Q6_K" : "Q4_K";
 }
 
 const MODELS = {
   "135M-Q4_0": [SMALL, () => "Q4_0"],
   "135M-Q8_0": [SMALL, () => "Q8_0"],
-  "1B-Q4_K_M": [LARGE, mediumMix],
+  "1B-Q4_K_M": [MEDIUM, mediumMix],
+  "8B-Q4_K_M": [LARGE, mediumMix],
 };
 
 /** A token is the character of this number plus its id, for an engine that takes and gives only text. */
@@ -55,11 +60,25 @@ const BLOCKS = {
   Q6_K: [256, 210, (bytes, at, size) => bytes.writeUInt16LE(floatToHalf(size / 1370), at + 208)],
 };
 
-function matrix(name, type, rows, columns) {
-  const [values, blockBytes, scale] = BLOCKS[type];
-  const words = new Uint32Array((rows * columns * blockBytes) / values / 4).map(random);
+function randomBlocks(type, count, columns) {
+  const [, blockBytes, scale] = BLOCKS[type];
+  const words = new Uint32Array(Math.ceil((count * blockBytes) / 4));
+  for (let at = 0; at < words.length; at++) words[at] = random();
   const bytes = Buffer.from(words.buffer);
-  for (let at = 0; at < bytes.length; at += blockBytes) scale(bytes, at, (random() & 64 ? 1 : -1) / Math.sqrt(columns));
+  for (let block = 0; block < count; block++)
+    scale(bytes, block * blockBytes, (random() & 64 ? 1 : -1) / Math.sqrt(columns));
+  return bytes;
+}
+
+/** The matrices of one use and type are windows on one run of random blocks, so that 8B weights take seconds to write. */
+function matrix(runs, name, type, rows, columns) {
+  const [values, blockBytes] = BLOCKS[type];
+  const count = (rows * columns) / values;
+  const key = `${name.split(".").at(-1)} ${type}`;
+  const spare = 4096;
+  if (!runs.has(key)) runs.set(key, randomBlocks(type, count + spare, columns));
+  const start = random() % spare;
+  const bytes = runs.get(key).subarray(start * blockBytes, (start + count) * blockBytes);
   return { name: `${name}.weight`, shape: [rows, columns], type, bytes };
 }
 
@@ -68,7 +87,9 @@ function norm(name, length) {
   return { name: `${name}.weight`, shape: [length], type: "F32", bytes: Buffer.from(values.buffer) };
 }
 
-function tensorsOf({ layers, hidden, mlp, heads, kvHeads, vocabulary }, typeOf) {
+function tensorsOf(model, typeOf) {
+  const { layers, hidden, mlp, heads, kvHeads, vocabulary, tied } = model;
+  const runs = new Map();
   const keys = (kvHeads * hidden) / heads;
   const shapes = {
     attn_q: [hidden, hidden],
@@ -81,10 +102,10 @@ function tensorsOf({ layers, hidden, mlp, heads, kvHeads, vocabulary }, typeOf) 
   };
   const inLayer = (_, layer) => [
     ...["attn_norm", "ffn_norm"].map((use) => norm(`blk.${layer}.${use}`, hidden)),
-    ...Object.entries(shapes).map(([use, shape]) => matrix(`blk.${layer}.${use}`, typeOf(use, layer), ...shape)),
+    ...Object.entries(shapes).map(([use, shape]) => matrix(runs, `blk.${layer}.${use}`, typeOf(use, layer, model), ...shape)),
   ];
   return [
-    matrix("token_embd", typeOf("token_embd"), vocabulary, hidden),
+    ...["token_embd", ...(tied ? [] : ["output"])].map((use) => matrix(runs, use, typeOf(use, 0, model), vocabulary, hidden)),
     ...Array.from({ length: layers }, inLayer).flat(),
     norm("output_norm", hidden),
   ];
@@ -118,6 +139,11 @@ export async function benchModel(name) {
   const path = fileURLToPath(new URL(`models/${name}.gguf`, import.meta.url));
   const [shape, typeOf] = MODELS[name];
   state = 20240229;
-  if (!existsSync(path)) await writeAtomically(path, ggufFile(metadataOf(shape), tensorsOf(shape, typeOf)));
+  if (existsSync(path)) return path;
+  await replaceAtomically(path, async (temporary) => {
+    const file = await open(temporary, "w");
+    for (const piece of ggufPieces(metadataOf(shape), tensorsOf(shape, typeOf))) await file.writev([piece]);
+    await file.close();
+  });
   return path;
 }

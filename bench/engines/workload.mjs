@@ -4,7 +4,9 @@ import { readFileSync } from "node:fs";
 export const [modelPath, device] = process.argv.slice(2);
 const depth = Number(process.argv[4]);
 
-export const [PROMPT_TOKENS, NEW_TOKENS, CONTEXT_TOKENS] = [128, 32, 2304];
+/** A GPU gets llama-bench's sizes, and several warm runs, since one is over before its clocks have settled. */
+export const [PROMPT_TOKENS, NEW_TOKENS, WARM_RUNS] = device === "gpu" ? [512, 128, 3] : [128, 32, 1];
+export const CONTEXT_TOKENS = 2304;
 
 export const promptOf = (length) => Array.from({ length }, (_, index) => 259 + ((index * 7919) % 48000));
 
@@ -23,11 +25,19 @@ async function timed(stream, promptTokens, count) {
   };
 }
 
+/** The median of each rate over the warm runs. */
+async function warm(stream, promptTokens) {
+  const runs = [];
+  while (runs.length < WARM_RUNS) runs.push(await timed(stream, promptTokens, NEW_TOKENS));
+  const middle = (rate) => runs.map((run) => run[rate]).sort((a, b) => a - b)[WARM_RUNS >> 1];
+  return { tokens: runs[0].tokens, prefill: middle("prefill"), decode: middle("decode") };
+}
+
 /** `stream(prompt, count)` gives greedy tokens from an empty cache. The first run is the cold one, and warms the rest. */
 export async function measure(stream) {
   const { firstToken } = await timed(stream, PROMPT_TOKENS, 8);
-  const { tokens, prefill, decode } = await timed(stream, PROMPT_TOKENS, NEW_TOKENS);
-  const deep = depth > 0 ? await timed(stream, depth, NEW_TOKENS) : {};
+  const { tokens, prefill, decode } = await warm(stream, PROMPT_TOKENS);
+  const deep = depth > 0 ? await warm(stream, depth) : {};
   // Not maxRSS, which starts from that of the parent process.
   const peak = /VmHWM:\s*(\d+)/.exec(readFileSync("/proc/self/status", "utf8"))[1] / 1024;
   return { tokens, firstToken, prefill, decode, deepPrefill: deep.prefill, deepDecode: deep.decode, peak };
