@@ -12,13 +12,23 @@ const ATTENTION = "tests/kernels/attention.test.ts";
 /** Each has what it is, the file under src/kernels, the right text, the wrong one, and the tests that must see it. */
 const FAULTS = [
   [
-    "the scales of a block's halves are swapped",
-    ["wgsl/linear-integer.ts", "vec4(peak0, peak1,", "vec4(peak1, peak0,"],
-    [LINEAR, "hardware packed.* multiplies"],
+    "a block's second half takes the scale of its first",
+    ["wgsl/linear-integer.ts", "[`${w}.xy`, `${w}.zw`]", "[`${w}.xy`, `${w}.xy`]"],
+    [LINEAR, "hardware packed.* prefill.* multiplies by q(4g16|6g64)"],
+  ],
+  [
+    "a matrix tile runs on past the end of a row",
+    ["wgsl/linear-matrix.ts", "${vector} < ${perRow})`", "${vector} <= ${perRow})`"],
+    [LINEAR, "hardware chromium.* takes rows"],
+  ],
+  [
+    "a query of a tile sees one key too many",
+    ["wgsl/attention/flash.ts", "<= lasts)", "<= lasts + 1)"],
+    [ATTENTION, "hardware prefill.* equals the reference for ..heads.:2,"],
   ],
   [
     "every block of a weight takes the first one's scale",
-    ["wgsl/decode.ts", "(column / ${size})`", "(column / ${size} * 0)`"],
+    ["wgsl/decode.ts", "over(block, size / BLOCK_CODES)", '"0"'],
     [LINEAR, "software decode.* multiplies"],
   ],
   [
@@ -28,17 +38,17 @@ const FAULTS = [
   ],
   [
     "the guard of the barrier that joins a team's subgroups never holds",
-    ["wgsl/linear-direct.ts", "if (width < ${team}) {", "if (width > ${team}) {"],
+    ["wgsl/linear-direct.ts", "${team}) {\n      if (thread % width", "0) {\n      if (thread % width"],
     [LINEAR, "hardware subgroups.* multiplies"],
   ],
   [
-    "the guard on the threads that write before attention's last barrier is dropped",
-    ["wgsl/attention.ts", "if (slice < ${slices}) {", "if (slice == slice) {"],
+    "a tile of keys runs one past the last",
+    ["wgsl/attention/tiled.ts", "let left = count - start;", "let left = count + 1 - start;"],
     [ATTENTION, "hardware decode.* equals the reference"],
   ],
   [
     "WebGPU's window is one key too long",
-    ["wgsl/attention.ts", "last - ${window - 1}", "last - ${window}"],
+    ["wgsl/attention/unit.ts", "} - ${window - 1}", "} - ${window}"],
     [ATTENTION, "software prefill.* equals the reference"],
   ],
   [

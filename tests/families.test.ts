@@ -2,7 +2,7 @@ import { readdirSync } from "node:fs";
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
 import { FAMILIES } from "../src/models/families/index.js";
-import { HARDWARE_GEOMETRIES } from "../src/planner/target.js";
+import { HARDWARE_GEOMETRIES } from "../src/planner/geometries.js";
 import { CPU, DEVICES, WEBGPU } from "./support/devices.js";
 import { THOROUGH } from "./support/effort.js";
 import { expectedOf, expectTransformers, FAMILY_FIXTURES, familyConfig, familyPath } from "./support/families.js";

@@ -1,12 +1,18 @@
-import { describe, expect, it } from "vitest";
+import { describe, expect, it, vi } from "vitest";
+import { madeUpWeight } from "../src/engine/checks/operands.js";
+import { runJob, withJob } from "../src/engine/checks/run-graph.js";
 import { Device } from "../src/engine/device.js";
 import { replay } from "../src/engine/record/replay.js";
 import { profileKernels } from "../src/engine/tuning/kernel-profile.js";
-import { PACKED_DOTS } from "../src/host/profile.js";
+import { GraphBuilder } from "../src/graph/builder.js";
+import { affineFormat } from "../src/graph/format.js";
+import { halfToFloat } from "../src/graph/half.js";
+import { bytesOf } from "../src/graph/param.js";
+import { FLUSHES_HALVES, PACKED_DOTS, SUBGROUP_MATRICES } from "../src/host/geometry.js";
 import { nodeHost } from "../src/node/host.js";
-import { HARDWARE_GEOMETRIES, SOFTWARE_GEOMETRIES } from "../src/planner/target.js";
+import { HARDWARE_GEOMETRIES, SOFTWARE_GEOMETRIES } from "../src/planner/geometries.js";
 import { planrunJson } from "./support/cli.js";
-import { ADAPTER_FEATURES, CPU, DEVICES, profileOf, WEBGPU } from "./support/devices.js";
+import { ADAPTER_FEATURES, CPU, DEVICES, MATRIX_GEOMETRIES, profileOf, WEBGPU } from "./support/devices.js";
 import { THOROUGH } from "./support/effort.js";
 import { expectedOf, familyPath } from "./support/families.js";
 import {
@@ -28,19 +34,86 @@ it.each(
   [
     ["subgroups", "subgroupShuffleXor", "subgroupShuffleUp"],
     [PACKED_DOTS, "127.0 / max", "100.0 / max"],
-    [PACKED_DOTS, "vec4(peak0, peak1,", "vec4(peak1, peak0,"],
-    ["shader-f16", "enable f16;", ""],
+    [PACKED_DOTS, "input_factors[block * ", "input_factors[(1 - block) * 0 * "],
+    ["shader-f16", "vec4<f16>", "vec4<f61>"],
+    [SUBGROUP_MATRICES, "col_major", "row_major"],
   ].filter(([feature]) => ADAPTER_FEATURES.includes(feature)),
 )("a webgpu driver that gets %s wrong runs without it, and says so", async (feature, right, wrong) => {
   const { host, buffers } = watchedHost({
     createShaderModule: (module) => ({ ...module, code: module.code.replaceAll(right, wrong) }),
   });
   const notices = [];
-  const profile = profileOf(WEBGPU, { geometries: HARDWARE_GEOMETRIES, features: ADAPTER_FEATURES });
+  const profile = profileOf(WEBGPU, {
+    geometries: feature === SUBGROUP_MATRICES ? MATRIX_GEOMETRIES : HARDWARE_GEOMETRIES,
+    features: ADAPTER_FEATURES,
+  });
   const device = await Device.open(host, profile, { onNotice: (notice) => notices.push(notice) });
   expect(notices).toEqual([expect.stringContaining(`failed its test of ${feature}`)]);
   expect(device.profile.features).toEqual(ADAPTER_FEATURES.filter((name) => name !== feature));
   expect([buffers.size, device.counters.peakBytes]).toEqual([0, 0]);
+  await device.dispose();
+});
+
+/** Stands in for a driver whose built-in function gives 0 for a subnormal. A module that has its own is not affected. */
+const FLUSHING = {
+  createShaderModule: ({ code, ...module }) => ({
+    ...module,
+    code: code.includes("fn unpack2x16float")
+      ? code
+      : `${code.replaceAll("unpack2x16float", "flushed")}
+        fn flushed(word: u32) -> vec2<f32> { let pair = unpack2x16float(word); return select(pair, vec2(0.0), abs(pair) < vec2(0x1p-14f)); }`,
+  }),
+};
+
+it("a webgpu driver that flushes f16 subnormals is found out, and then reads every f16 number exactly", async () => {
+  const { host } = watchedHost(FLUSHING);
+  const notices = [];
+  const device = await Device.open(host, profileOf(WEBGPU), { onNotice: (notice) => notices.push(notice) });
+  expect([notices, device.profile.features]).toEqual([
+    [expect.stringContaining("small f16 numbers")],
+    [FLUSHES_HALVES],
+  ]);
+  const halves = new Uint16Array(2 ** 16).map((_, bits) => bits);
+  const graph = new GraphBuilder();
+  graph.output("y", graph.apply("gather", [graph.param("w", [1, 2 ** 16], "f16"), graph.input("ids", [1], "i32")]));
+  const w = { format: "f16", shape: [1, 2 ** 16], read: async (_, __, target) => target.set(bytesOf(halves)) };
+  const { y } = await runJob(host, device, {
+    graph,
+    phase: "decode",
+    inputs: { ids: Int32Array.of(0) },
+    params: { w },
+  });
+  expect([...halves].filter((bits) => !Object.is(y.data[bits], halfToFloat(bits)))).toEqual([]);
+  await device.dispose();
+});
+
+it("webgpu cuts a step into submissions by its work, and a small one not at all", async () => {
+  const { host, devices } = watchedHost();
+  const device = await Device.open(host, profileOf(WEBGPU));
+  const submissionsFor = async (rows) => {
+    const graph = new GraphBuilder();
+    const w = graph.param("w", [4096, 4096], affineFormat(2, 64));
+    graph.output(
+      "y",
+      [1, 2, 3, 4, 5].reduce((x) => graph.apply("linear", [x, w]), graph.input("x", [rows, 4096])),
+    );
+    const job = {
+      graph,
+      phase: "decode",
+      inputs: { x: new Float32Array(rows * 4096) },
+      params: { w: madeUpWeight(affineFormat(2, 64), 4096, 4096) },
+    };
+    return withJob(host, device, job, async (run) => {
+      // They are counted and dropped, since a software adapter would take minutes over them.
+      const submit = vi.spyOn(devices[0].queue, "submit").mockImplementation(() => {});
+      await run();
+      const { length } = submit.mock.calls;
+      submit.mockRestore();
+      return length;
+    });
+  };
+  // Each of the five products has 2e10 multiply-adds, so two fit a submission.
+  expect([await submissionsFor(1), await submissionsFor(1200)]).toEqual([1, 3]);
   await device.dispose();
 });
 

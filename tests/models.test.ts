@@ -2,7 +2,7 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { beforeEach, describe, expect, it, vi } from "vitest";
 import { floatToHalf, halfToFloat } from "../src/graph/half.js";
-import { HARDWARE_GEOMETRIES } from "../src/planner/target.js";
+import { HARDWARE_GEOMETRIES } from "../src/planner/geometries.js";
 import { CPU, DEVICES } from "./support/devices.js";
 import { THOROUGH } from "./support/effort.js";
 import {

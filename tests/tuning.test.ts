@@ -4,7 +4,7 @@ import { describe, expect, it } from "vitest";
 import { LOGIT_TOLERANCE } from "../src/engine/measure.js";
 import { candidatesFor } from "../src/engine/tuning/candidates.js";
 import { tune } from "../src/engine/tuning/tune.js";
-import { CPU_GEOMETRIES, HARDWARE_GEOMETRIES } from "../src/planner/target.js";
+import { CPU_GEOMETRIES, HARDWARE_GEOMETRIES } from "../src/planner/geometries.js";
 import { planrun, planrunJson } from "./support/cli.js";
 import { CPU, profileOf, WEBGPU } from "./support/devices.js";
 import {

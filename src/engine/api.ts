@@ -6,6 +6,7 @@ import { type AotCacheOptions, HostedAotCache } from "../planner/aot-cache.js";
 import { choose, type PlanChoice } from "../validate/choose.js";
 import type { DevicePolicy } from "../validate/policy.js";
 import { type ValidatedPlan, type ValidateOptions, validate } from "../validate/validated.js";
+import type { DoctorOptions, DoctorReport } from "./checks/doctor.js";
 import { host } from "./current-host.js";
 import type { Embedder } from "./graphs/embedder.js";
 import { HostedGraphDevices } from "./graphs/graph-devices.js";
@@ -69,6 +70,11 @@ export function choosePlan(
   options: ValidateOptions = {},
 ): Promise<PlanChoice> {
   return choose(host, plans, options);
+}
+
+/** Checks every kernel path that this machine's devices would use against the reference, and measures their rates. */
+export async function doctor(options: DoctorOptions = {}): Promise<DoctorReport> {
+  return (await import("./checks/doctor.js")).runDoctor(host, options);
 }
 
 /** One graph, compiled for each device when it is first needed there. */

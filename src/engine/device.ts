@@ -71,24 +71,21 @@ export class Device {
 
   /** A feature that fails its known-answer test is left out of the device's profile, and so of its kernels and its records. */
   static async #openChecked(host: Host, profile: DeviceProfile, options: DeviceOptions): Promise<Device> {
-    const [{ openWebGpu }, { faultyFeature }] = await Promise.all([
+    const [{ openWebGpu }, { correctionFor }] = await Promise.all([
       import("./backends/webgpu/backend.js"),
-      import("./known-answers.js"),
+      import("./checks/known-answers.js"),
     ]);
     const backend = await openWebGpu(host, profile, options.features ?? []);
     // The tests have counters of their own.
     const tested = new Device(profile, backend);
-    const fault = await faultyFeature(host, tested);
-    if (!fault) return new Device(profile, backend);
+    const correction = await correctionFor(host, tested).catch(async (error: unknown) => {
+      await tested.dispose();
+      throw error;
+    });
+    if (!correction) return new Device(profile, backend);
     await tested.dispose();
-    options.onNotice?.(
-      `${deviceName(profile)} failed its test of ${fault.feature}, and runs without it: ${fault.reason}`,
-    );
-    return Device.#openChecked(
-      host,
-      { ...profile, features: profile.features.filter((name) => name !== fault.feature) },
-      options,
-    );
+    options.onNotice?.(`${deviceName(profile)} ${correction.notice}`);
+    return Device.#openChecked(host, { ...profile, features: [...correction.features] }, options);
   }
 
   get isHostMemory(): boolean {

@@ -50,6 +50,7 @@ export type { OptimizerOptions } from "../planner/training/optimizer.js";
 export type { PlanChoice } from "../validate/choose.js";
 export type { DevicePolicy } from "../validate/policy.js";
 export { planExecution, type ValidatedPlan, type ValidateOptions } from "../validate/validated.js";
+export type { DoctorCheck, DoctorOptions, DoctorReport } from "./checks/doctor.js";
 export { DeviceFallbackError, type Fallback } from "./fallback.js";
 export type { Activation, GenerationResult, GenerationStats, Reply, ReplyChunk } from "./generation/reply.js";
 export type { GenerateOptions } from "./generation/settings.js";

@@ -164,8 +164,8 @@ export interface Host {
   /** What started this process as a rank of a job, if anything did. */
   launcher?(): Launcher | undefined;
   gpus(): Promise<GpuInventory>;
-  /** Awaits work on a GPU without spinning a core, and without starving the event loop. */
-  awaitGpu<T>(work: Promise<T>): Promise<T>;
+  /** Awaits work on an adapter without starving the event loop, or a software adapter of its cores. */
+  awaitGpu<T>(work: Promise<T>, isSoftware: boolean): Promise<T>;
   /** Lets timers and I/O callbacks run. */
   yieldToEventLoop(): Promise<void>;
 }

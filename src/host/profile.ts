@@ -1,73 +1,26 @@
 import { z } from "zod/v3";
 import { byteSize } from "./byte-size.js";
-
-const count = z.number().int().min(1).max(1024);
-const powerOfTwo = count.refine((value) => (value & (value - 1)) === 0, "must be a power of two");
+import { geometries, matrixShape } from "./geometry.js";
 
 const flag = z.boolean().optional();
 
-const linearGeometry = z.discriminatedUnion("style", [
-  z
-    .object({
-      style: z.literal("direct").describe("Threads read weights straight into registers."),
-      workgroup: powerOfTwo,
-      threads_per_row: powerOfTwo.describe("Threads that share the dot product of one weight row."),
-      rows_per_thread: count.max(16).describe("Weight rows that one thread accumulates."),
-      columns: count.max(16).describe("Activation rows that one pass over the weights serves."),
-      subgroups: flag.describe("Threads add up their sums by subgroup shuffles, if the device has them."),
-    })
-    .strict(),
-  z
-    .object({
-      style: z.literal("tiled").describe("Weights and activations are unpacked into workgroup memory, once a tile."),
-      threads_x: count.max(32),
-      threads_y: count.max(32),
-      packed_dots: flag.describe(
-        "Packed weights multiply activations that are rounded to 8 bits, if the device has such dots.",
-      ),
-      half_tiles: flag.describe("Packed and f16 weights are staged as f16, if the device has shader-f16."),
-    })
-    .strict(),
-]);
-
-const attentionGeometry = z
-  .object({
-    style: z
-      .enum(["registers", "tiled"])
-      .describe("registers: each thread keeps its own softmax. tiled: a workgroup scores a tile of keys together."),
-    threads_per_query: powerOfTwo,
-    shared_heads: count.max(8).describe("The most query heads that share one read of a key and value."),
-    key_splits: count
-      .max(32)
-      .optional()
-      .describe("In a long context, the parts that a query's keys are shared out in."),
-  })
-  .strict();
-
-const phaseGeometry = z
-  .object({
-    linear: linearGeometry,
-    attention: attentionGeometry,
-    reduce_threads: powerOfTwo.describe("Threads that share one row of a reduction."),
-    sample_threads: powerOfTwo.describe("Threads that share the choice of one token."),
-  })
-  .strict();
-
-const geometries = z
-  .object({
-    decode: phaseGeometry,
-    prefill: phaseGeometry,
-    steps_in_flight: count
-      .max(4)
-      .optional()
-      .describe("On webgpu: the decode steps that are submitted before the first is waited for."),
-  })
-  .strict();
-
-/** A feature of the WGSL language. A profile lists it among those of the device. */
-export const PACKED_DOTS = "packed_4x8_integer_dot_product";
-
 export const MAX_THREADS = 256;
+
+const rate = z.number().positive();
+
+const rates = z
+  .object({
+    basis: z.enum(["measured", "estimated"]),
+    bytes_per_second: rate.describe("Read from memory, by a kernel that does nothing else."),
+    float_operations_per_second: rate.describe("Multiply-adds of f32, likewise."),
+    integer_operations_per_second: rate.optional().describe("Multiply-adds of small integers, likewise."),
+    step_seconds: rate.describe("From writing the inputs of one small dispatch to having read its result."),
+    dispatch_seconds: z.number().min(0).describe("What each further small dispatch adds."),
+    linear: z
+      .record(z.object({ decode_bytes_per_second: rate, prefill_operations_per_second: rate }).strict())
+      .describe("The matrix kernels, by the format of their weights."),
+  })
+  .strict();
 
 export const deviceProfileSchema = z
   .object({
@@ -82,8 +35,10 @@ export const deviceProfileSchema = z
     limits: z
       .record(z.number().int().min(0))
       .describe("WebGPU limits. For one that is not listed, the planner assumes the default."),
+    subgroup_matrix: matrixShape.optional().describe("The f16 matrices that a subgroup can multiply into f32 sums."),
     threads: z.number().int().min(1).max(MAX_THREADS).optional().describe("For the cpu backend: the usable cores."),
     geometries: geometries.optional().describe("Kernel geometries. Absent: the defaults for this kind of device."),
+    rates: rates.optional().describe("How fast it is. planrun doctor measures these."),
     memory_bytes: byteSize.optional().describe("The device's memory, which WebGPU does not report."),
     shared_memory: flag.describe(
       "Its memory is the host's, as on Apple silicon and integrated GPUs. Default: as its description suggests.",
@@ -109,32 +64,8 @@ export const profileSchema = z
   .describe("A machine that plans are validated against.");
 
 export type Profile = z.output<typeof profileSchema>;
+export type Rates = z.output<typeof rates>;
 export type DeviceProfile = z.output<typeof deviceProfileSchema>;
-export type Geometries = z.output<typeof geometries>;
-export type PhaseGeometry = z.output<typeof phaseGeometry>;
-export type LinearGeometry = z.output<typeof linearGeometry>;
-export type AttentionGeometry = z.output<typeof attentionGeometry>;
-
-export const PHASES = ["prefill", "decode"] as const;
-export type Phase = (typeof PHASES)[number];
-
-/** The feature that each optional path of a linear kernel needs. */
-export const PATH_FEATURES = { subgroups: "subgroups", packed_dots: PACKED_DOTS, half_tiles: "shader-f16" } as const;
-export type LinearPath = keyof typeof PATH_FEATURES;
-
-/** The most workgroup memory of a tiled geometry: for each thread along a side, four rows of 32 floats. */
-export function tileBytes({ threads_x, threads_y }: Extract<LinearGeometry, { style: "tiled" }>): number {
-  return (threads_x + threads_y) * 4 * 32 * 4;
-}
-
-export function pathsOf(geometry: LinearGeometry): LinearPath[] {
-  return Object.entries(geometry).flatMap(([key, value]) => (value === true ? (key as LinearPath) : []));
-}
-
-/** The geometry with only those of its paths that `keeps` accepts. */
-export function withPaths(geometry: LinearGeometry, keeps: (path: LinearPath) => boolean): LinearGeometry {
-  return { ...geometry, ...Object.fromEntries(pathsOf(geometry).map((path) => [path, keeps(path)])) };
-}
 
 /** Where something runs. */
 export interface DeviceSpec {

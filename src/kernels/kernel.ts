@@ -6,7 +6,7 @@ import type { DeltaAttrs } from "../graph/ops/recurrent.js";
 import type { Window } from "../graph/ops/windows.js";
 import type { ScalarCode } from "../graph/scalar.js";
 import { digestText } from "../host/digest.js";
-import type { AttentionGeometry, LinearGeometry } from "../host/profile.js";
+import type { AttentionGeometry, LinearGeometry } from "../host/geometry.js";
 
 /** A tensor that a kernel reads or writes: a matrix at a byte offset within one of its bindings. */
 export interface Operand extends Matrix {
@@ -79,8 +79,10 @@ export const MAX_TAPS = 4;
 export interface LinearKernel extends KernelBase {
   readonly kind: "linear";
   readonly input: number;
-  /** Scratch space for the input, on a target that stages it. */
+  /** Scratch space for the input, in the form that the products want it. */
   readonly staged?: number;
+  /** This is the first of two dispatches, which only fills `staged`. */
+  readonly stages?: boolean;
   readonly sections: readonly Section[];
   readonly geometry: LinearGeometry;
   /** For experts. The kernel's rows are then pairs, and a tap's weight row counts from the expert's first. */
@@ -221,7 +223,14 @@ export interface SampleKernel extends KernelBase {
   ];
   readonly capacity: number;
   readonly threads: number;
+  /** Scratch space, with a `SUMMARY` of each row. A large vocabulary has it, so that many workgroups can read the logits. */
+  readonly summaries?: number;
+  /** This is the first of two dispatches, which only fills `summaries`. */
+  readonly summarizes?: boolean;
 }
+
+/** Token t is in group t % groups. A row of summaries has a run of words for each field, with a word for each group. */
+export const SUMMARY = { groups: 2048, fields: ["score", "token", "checksum", "mass", "winner"] } as const;
 
 /** What one row of a probe reads, or computes. */
 export const PROBE_ROW = { bytes: 2 ** 16, operations: 2 ** 22 } as const;

@@ -1,13 +1,21 @@
 import { setImmediate as nextTurn } from "node:timers/promises";
-import { adapterProfile, isSoftwareAdapter } from "../host/adapter.js";
 import { messageOf } from "../host/errors.js";
-import type { GpuAdapterEntry, GpuInventory } from "../host/host.js";
+import type { GpuInventory } from "../host/host.js";
+import { listAdapters } from "./adapters.js";
 import { nodeCpu } from "./cpu.js";
 import { packagePath } from "./package.js";
 import { prepareVulkan } from "./vulkan.js";
 
 /** The process crashes if an instance is collected while one of its devices lives, so all are held here. */
 const instances: GPU[] = [];
+
+const TOGGLES = [
+  // Dawn would round timestamps to 65 microseconds, which is longer than most kernels take.
+  "disable-dawn-features=timestamp_quantization",
+  // Subgroup matrices count as unsafe until they are standard, and NVIDIA's f16 is held back on Vulkan. Both get a
+  // known-answer test at load. Neither toggle lifts a bounds check.
+  "enable-dawn-features=allow_unsafe_apis,vulkan_enable_f16_on_nvidia",
+];
 
 const INSTALL_SCRIPT = packagePath("scripts/install-drivers.sh");
 
@@ -36,41 +44,19 @@ async function discover(): Promise<GpuInventory> {
   } catch (error) {
     return { adapters: [], advice: loaderAdvice(error) };
   }
-  const requester = (name: string): (() => Promise<GPUAdapter | null>) => {
-    // Dawn would round timestamps to 65 microseconds, which is longer than most kernels take.
-    const instance = quietly(() => create([`adapter=${name}`, "disable-dawn-features=timestamp_quantization"]));
+  const { adapters, hidden } = await listAdapters((options) => {
+    const instance = quietly(() => create([...options, ...TOGGLES]));
     instances.push(instance);
-    return async () => quietly(() => instance.requestAdapter({ powerPreference: "high-performance" }));
-  };
-  // Dawn has no call that lists adapters, but the error for a name that none has does.
-  const listing = await requester("?")().then(() => "", messageOf);
-  const names = new Set(
-    [...listing.matchAll(/backend: '(?:vulkan|metal|d3d12)', name: '(.*)'/g)].map(([, name]) => name),
-  );
-
-  const adapters: GpuAdapterEntry[] = [];
-  const counts = { gpu: 0, software: 0 };
-  const isSlow = (name: string): number => Number(name.includes("SwiftShader"));
-  for (const name of [...names].sort((a, b) => isSlow(a) - isSlow(b))) {
-    const request = requester(name);
-    let unused = await request().catch(() => null);
-    if (!unused) continue;
-    const kind = isSoftwareAdapter(unused, name) ? "software" : "gpu";
-    adapters.push({
-      profile: adapterProfile(unused, `${kind}:${counts[kind]++}`, instances[0].wgslLanguageFeatures),
-      async requestAdapter() {
-        const first = unused;
-        unused = null;
-        const adapter = first ?? (await request());
-        if (!adapter) throw new Error(`the adapter ${name} has gone`);
-        return adapter;
-      },
-    });
-  }
+    return {
+      wgslLanguageFeatures: instance.wgslLanguageFeatures,
+      requestAdapter: async (wanted) => quietly(() => instance.requestAdapter(wanted)),
+    };
+  });
   const listed = process.env.VK_DRIVER_FILES
     ? ". VK_DRIVER_FILES is set, so only the drivers that it lists are used"
     : "";
-  return { adapters, advice: ADVICE + listed };
+  const notes = hidden.map((name) => `. Dawn cannot pick ${name}, since another adapter's name contains that one`);
+  return { adapters, advice: ADVICE + listed + notes.join("") };
 }
 
 let inventory: Promise<GpuInventory> | undefined;
@@ -81,15 +67,15 @@ export function gpus(): Promise<GpuInventory> {
 }
 
 const sleeper = nodeCpu.sharedMemory ? new Int32Array(new SharedArrayBuffer(4)) : undefined;
-/** In milliseconds. A wait shorter than this is spun through, for the sake of latency on hardware. */
-const SPIN = 2;
+/** In milliseconds, the waits that are spun through. On Windows the shortest nap lasts 15, which is several tokens of a GPU's. */
+const SPIN = { software: 2, hardware: 500 };
 const LONGEST_NAP = 2;
 
 /**
  * Dawn polls on every turn of the event loop, which takes a core from a software adapter. So a long wait naps between
  * turns, for a small share of the time waited so far.
  */
-export async function awaitGpu<T>(work: Promise<T>): Promise<T> {
+export async function awaitGpu<T>(work: Promise<T>, isSoftware: boolean): Promise<T> {
   let settled = false;
   const stop = (): void => {
     settled = true;
@@ -98,7 +84,8 @@ export async function awaitGpu<T>(work: Promise<T>): Promise<T> {
   const started = performance.now();
   for (await nextTurn(); !settled; await nextTurn()) {
     const waited = performance.now() - started;
-    if (sleeper && waited > SPIN) Atomics.wait(sleeper, 0, 0, Math.min(waited / 32, LONGEST_NAP));
+    if (sleeper && waited > SPIN[isSoftware ? "software" : "hardware"])
+      Atomics.wait(sleeper, 0, 0, Math.min(waited / 32, LONGEST_NAP));
   }
   return work;
 }

@@ -3,7 +3,7 @@ import type { GraphData, Node, OpNode } from "../graph/node.js";
 import { inferType } from "../graph/node.js";
 import { opNamed } from "../graph/ops/index.js";
 import { PlanrunError } from "../host/errors.js";
-import type { Phase } from "../host/profile.js";
+import type { Phase } from "../host/geometry.js";
 import { MAX_RUNTIME_DIMS, type Rows } from "../kernels/kernel.js";
 import { opOf } from "./dataflow.js";
 

@@ -9,12 +9,25 @@ import type { BodyContext } from "../graph/ops/op.js";
 import type { DeltaAttrs } from "../graph/ops/recurrent.js";
 import { spanOf } from "../graph/ops/windows.js";
 import { type Scalar, ScalarBuilder } from "../graph/scalar.js";
-import { MAX_THREADS, type PhaseGeometry } from "../host/profile.js";
-import { type Body, type KernelDescription, type Operand, partialOf, type Tap } from "../kernels/kernel.js";
+import { limitedTo, type PhaseGeometry } from "../host/geometry.js";
+import { MAX_THREADS } from "../host/profile.js";
+import {
+  type Body,
+  type KernelDescription,
+  type LinearKernel,
+  type Operand,
+  partialOf,
+  SUMMARY,
+  type Tap,
+  weightFormats,
+  weightOperands,
+} from "../kernels/kernel.js";
+import { stagedRowBytes } from "../kernels/linear-path.js";
 import { stagingOf } from "../kernels/staging.js";
 import type { BoundGraph } from "./binding.js";
 import { type Dataflow, isLinear, routingOf, windowOf } from "./dataflow.js";
 import { type Cluster, type FusedGroup, membersOf } from "./group.js";
+import type { Target } from "./target.js";
 import type { LirTemplate } from "./template.js";
 
 /** Memory that a kernel needs only while it runs. With `beside`, it should lie near that binding. */
@@ -32,7 +45,7 @@ export interface DescribeContext {
   readonly bound: BoundGraph;
   readonly homes: LirTemplate["homes"];
   readonly geometry: PhaseGeometry;
-  readonly stagesInputs: boolean;
+  readonly target: Target;
   /** Whether a node's memory is in a region that kernels write. WebGPU lets no dispatch bind a buffer both ways. */
   isWritable(storage: number): boolean;
 }
@@ -178,7 +191,7 @@ type KernelSpecifics = KernelDescription extends infer Each
   : never;
 
 function describeLinear(context: DescribeContext, table: OperandTable, clusters: readonly Cluster[]): KernelSpecifics {
-  const { bound, geometry } = context;
+  const { bound, geometry, target } = context;
   const linearOf = ({ members }: Cluster): number => members.find((id) => isLinear(bound.nodes[id])) as number;
   const first = linearOf(clusters[0]);
   const [x, , routes] = bound.nodes[first].inputs;
@@ -189,35 +202,38 @@ function describeLinear(context: DescribeContext, table: OperandTable, clusters:
     const width = bound.shapeOf(linearOf(cluster)).at(-1) as number;
     return { columns: width / cluster.span, ...buildBody(context, table, cluster, { rows, width }) };
   });
-  const weights = sections.flatMap(({ taps }) => taps.map(({ operand }) => operand));
-  const { rowBytes } = stagingOf(
-    depth,
-    weights.map((operand) => table.operands[operand].format),
-  );
   const window = windowOf(bound.nodes[first]);
-  const stagedRows = window ? bound.shapeOf(x)[0] * elementCount(spanOf(window)) : inputRows;
-  const staged = context.stagesInputs ? table.scratch([stagedRows, rowBytes / 4], weights[0]) : undefined;
   const attrs = routingOf(bound.nodes[first]);
   // A run of cached experts names a place, and not an expert.
   const places = bound.nodes[first].op === "banked_linear" && { first: 0 };
   const routing = attrs && { ...attrs, ...places, routes: table.of(routes), pairsPerInput: rows / inputRows };
-  return {
+  const kernel: LinearKernel = {
     kind: "linear",
+    name: "",
+    writable: table.writable,
+    operands: table.operands,
     rows: bound.rowsOf(first, rows),
     input,
-    staged,
     sections,
     geometry: geometry.linear,
     routing,
     window: window && { ...window, extents: bound.shapeOf(x).slice(1, -1) },
   };
+  if (target.stagesInputs) {
+    const { rowBytes } = stagingOf(depth, weightFormats(kernel));
+    const stagedRows = window ? bound.shapeOf(x)[0] * elementCount(spanOf(window)) : inputRows;
+    return { ...kernel, staged: table.scratch([stagedRows, rowBytes / 4], weightOperands(kernel)[0]) };
+  }
+  const rowBytes = stagedRowBytes({ ...kernel, geometry: limitedTo(geometry.linear, target.features) });
+  const canStage = target.backend === "webgpu" && rowBytes > 0 && table.buffers.length < target.maxBindings;
+  return canStage ? { ...kernel, staged: table.scratch([inputRows, rowBytes / 4]) } : kernel;
 }
 
 /** Up to here, merging the parts of split keys costs more than it saves. */
 const MOST_UNSPLIT_KEYS = 512;
 
 function describeAttention(
-  { bound, geometry, stagesInputs }: DescribeContext,
+  { bound, geometry, target }: DescribeContext,
   table: OperandTable,
   root: number,
 ): KernelSpecifics {
@@ -238,9 +254,15 @@ function describeAttention(
     bias: bias === undefined ? undefined : { operand: bias, headStride: Number(attrs.bias === "per_head") },
     ...{ sinks, heads, kvHeads, keySize, valueSize, capacity, scale, window, softCap, splits },
     geometry: geometry.attention,
-    partials: stagesInputs ? table.scratch(partials, keys) : splits > 1 ? table.scratch(partials) : undefined,
+    partials: target.stagesInputs ? table.scratch(partials, keys) : splits > 1 ? table.scratch(partials) : undefined,
   };
 }
+
+/** Up to here, one workgroup reads a row of logits sooner than a second dispatch starts. */
+const MOST_UNSUMMARIZED_TOKENS = 4 * SUMMARY.groups;
+
+/** More would not fit the workgroup memory that WebGPU guarantees. */
+const MOST_SAMPLE_THREADS = 256;
 
 /** A kernel that is one op. Its ports are the op's inputs in order, and then its result. */
 function describeTuned(context: DescribeContext, table: OperandTable, root: number): KernelSpecifics {
@@ -267,9 +289,18 @@ function describeTuned(context: DescribeContext, table: OperandTable, root: numb
         ...(attrs as DeltaAttrs),
         threads: attention.threads_per_query,
       };
-    default:
+    default: {
       ports.push(table.scratch(first));
-      return { kind: "sample", ...common, capacity: second[1], threads };
+      const isLarge = context.target.backend === "webgpu" && first[1] > MOST_UNSUMMARIZED_TOKENS;
+      const summaries = isLarge ? table.scratch([leading, SUMMARY.fields.length * SUMMARY.groups]) : undefined;
+      return {
+        kind: "sample",
+        ...common,
+        capacity: second[1],
+        threads: Math.min(threads, MOST_SAMPLE_THREADS),
+        summaries,
+      };
+    }
   }
 }
 
@@ -310,6 +341,17 @@ function describeSpecifics(
   return { kind: "map", rows: bound.rowsOf(root, rows), columns: width / cluster.span, body };
 }
 
+/** WebGPU has no barrier across workgroups, so each phase of a kernel is a dispatch. */
+function dispatchesOf(whole: KernelDescription): KernelDescription[] {
+  if (whole.kind === "attention" && whole.splits > 1)
+    return [whole, { ...whole, name: "attention merge", merges: true }];
+  if (whole.kind === "linear" && whole.staged !== undefined)
+    return [{ ...whole, name: "stage input", stages: true }, whole];
+  if (whole.kind === "sample" && whole.summaries !== undefined)
+    return [{ ...whole, name: "summarize logits", summarizes: true }, whole];
+  return [whole];
+}
+
 /** The dispatches of one group under one binding, which share their buffers; or nothing if all its results are empty. */
 export function describeKernel(
   context: DescribeContext,
@@ -329,10 +371,8 @@ export function describeKernel(
     .map(({ op, origin }) => origin ?? op);
   const name = [...new Set(ops)].filter((op) => !opNamed(op).view).join("+");
   const descriptions = parts.flatMap((specifics): KernelDescription[] => {
-    const whole: KernelDescription = { name, writable: table.writable, operands: table.operands, ...specifics };
-    // A cpu kernel has phases of its own.
-    const isTwoDispatches = whole.kind === "attention" && whole.splits > 1 && !context.stagesInputs;
-    return isTwoDispatches ? [whole, { ...whole, name: "attention merge", merges: true }] : [whole];
+    const whole: KernelDescription = { ...specifics, name, writable: table.writable, operands: table.operands };
+    return context.target.stagesInputs ? [whole] : dispatchesOf(whole);
   });
   return { descriptions, buffers: table.buffers };
 }

@@ -11,7 +11,7 @@ import { linkPrograms, type Program, regionBytes } from "./program.js";
 import { planResidency, type ResidencyRequest, type Room } from "./residency/index.js";
 import { cutAtExchanges } from "./sharding/exchanges.js";
 import { specialize } from "./specialize.js";
-import { type Target, targetOf } from "./target.js";
+import { batchedGeometries, type Target, targetOf } from "./target.js";
 import { type LirTemplate, planTemplates } from "./template.js";
 
 const RUNTIME = ["rows", "outputs"];
@@ -61,23 +61,9 @@ function roomOf({ limits }: PlanData, device: DeviceProfile, hostMemory: number)
   };
 }
 
-/** The most rows of a several-column mat-vec. A GPU's thread has room for fewer sums. */
-const mostColumns = ({ backend }: Target): number => (backend === "webgpu" ? 4 : 8);
-
 /** The rows of each decode variant. A tile costs the same however few of its rows are used, and a cpu kernel compiles quickly. */
 function decodeWidths(most: number, { backend }: Target): number[] {
   return [...(backend === "webgpu" ? [1] : [1, 2, 4]).filter((rows) => rows < most), most];
-}
-
-/** Decode's own geometry, with more rows to each read of a weight. A row's sum has the same order, and so the same bits. */
-function widened(target: Target, rows: number): Target {
-  const { decode } = target.geometries;
-  if (decode.linear.style !== "direct") return target;
-  const columns = Math.max(decode.linear.columns, Math.ceil(rows / Math.ceil(rows / mostColumns(target))));
-  return {
-    ...target,
-    geometries: { ...target.geometries, decode: { ...decode, linear: { ...decode.linear, columns } } },
-  };
 }
 
 interface Part {
@@ -115,7 +101,7 @@ function planPart(plan: PlanData, { model, device, lowering, stepRows, request }
       specialize(
         template,
         { phase: "decode", dims: { rows, outputs: rows }, runtime: RUNTIME },
-        widened(target, rows),
+        { ...target, geometries: batchedGeometries(target, rows) },
         arenaAlignment,
       ),
     ),

@@ -1,7 +1,8 @@
 import type { DType, Matrix } from "../graph/format.js";
 import type { Leaf } from "../graph/node.js";
 import type { ExchangeAttrs } from "../graph/ops/exchange.js";
-import { type DeviceSpec, deviceName, type Phase } from "../host/profile.js";
+import type { Phase } from "../host/geometry.js";
+import { type DeviceSpec, deviceName } from "../host/profile.js";
 import type { Kernel, Rows } from "../kernels/kernel.js";
 import type { FusionReport } from "./fuse.js";
 

@@ -46,7 +46,7 @@ export function specialize(template: LirTemplate, binding: Binding, target: Targ
     bound,
     homes,
     geometry: target.geometries[phase],
-    stagesInputs: target.stagesInputs,
+    target,
     isWritable(storage) {
       const leaf = flow.leafOf(storage)?.leaf;
       return !leaf || isMutable(leaf) || isInArena(leaf, template.inArena);

@@ -1,8 +1,11 @@
 import { PlanrunError } from "../host/errors.js";
+import { type Geometries, limitedTo } from "../host/geometry.js";
 import { demandAmong } from "../host/options.js";
-import { type DeviceProfile, type DeviceSpec, deviceName, type Geometries, limitOf } from "../host/profile.js";
+import { type DeviceProfile, type DeviceSpec, deviceName, limitOf } from "../host/profile.js";
 import { quote, suggest } from "../host/text.js";
+import { powerOfTwoAtLeast } from "../kernels/code.js";
 import { exampleDevices, isPossibleDevice } from "../plan/device-names.js";
+import { defaultGeometries } from "./geometries.js";
 
 /** All that the compiler knows of a device. */
 export interface Target extends DeviceSpec {
@@ -15,68 +18,8 @@ export interface Target extends DeviceSpec {
   readonly needsReadback: boolean;
   /** Whether a linear kernel first copies its input to scratch space beside its weights, and wants packed ones interleaved. */
   readonly stagesInputs: boolean;
+  readonly features: readonly string[];
   readonly geometries: Geometries;
-}
-
-/**
- * A GPU wants neighbouring threads on neighbouring words, and many threads to a row. These follow what hand-written
- * WebGPU engines publish. They must never be tuned on a software adapter, which rewards the opposite.
- */
-export const HARDWARE_GEOMETRIES: Geometries = {
-  decode: {
-    linear: { style: "direct", workgroup: 64, threads_per_row: 32, rows_per_thread: 4, columns: 1, subgroups: true },
-    attention: { style: "tiled", threads_per_query: 64, shared_heads: 4, key_splits: 16 },
-    reduce_threads: 256,
-    sample_threads: 256,
-  },
-  prefill: {
-    linear: { style: "tiled", threads_x: 16, threads_y: 16, packed_dots: true, half_tiles: true },
-    attention: { style: "tiled", threads_per_query: 64, shared_heads: 4 },
-    reduce_threads: 64,
-    sample_threads: 256,
-  },
-  steps_in_flight: 2,
-};
-
-/** On a software adapter a thread is a SIMD lane and a barrier is a context switch, so each thread works alone. */
-export const SOFTWARE_GEOMETRIES: Geometries = {
-  decode: {
-    linear: { style: "direct", workgroup: 8, threads_per_row: 1, rows_per_thread: 4, columns: 1 },
-    attention: { style: "registers", threads_per_query: 8, shared_heads: 4 },
-    reduce_threads: 8,
-    sample_threads: 8,
-  },
-  prefill: {
-    linear: { style: "direct", workgroup: 8, threads_per_row: 1, rows_per_thread: 8, columns: 8 },
-    attention: { style: "registers", threads_per_query: 1, shared_heads: 4 },
-    reduce_threads: 1,
-    sample_threads: 8,
-  },
-};
-
-/** The cpu backend reads three numbers of these: the activation rows of a tile, the heads that share a key, and the splits. */
-export const CPU_GEOMETRIES: Geometries = {
-  decode: {
-    linear: { style: "direct", workgroup: 1, threads_per_row: 1, rows_per_thread: 4, columns: 1 },
-    attention: { style: "registers", threads_per_query: 1, shared_heads: 4, key_splits: 8 },
-    reduce_threads: 1,
-    sample_threads: 1,
-  },
-  prefill: {
-    linear: { style: "direct", workgroup: 1, threads_per_row: 1, rows_per_thread: 4, columns: 8 },
-    attention: { style: "registers", threads_per_query: 1, shared_heads: 4 },
-    reduce_threads: 1,
-    sample_threads: 1,
-  },
-};
-
-function defaultGeometries({ backend, device, description = "" }: DeviceProfile): Geometries {
-  if (backend !== "webgpu") return CPU_GEOMETRIES;
-  if (!device.startsWith("gpu:")) return SOFTWARE_GEOMETRIES;
-  // Apple's GPUs have no instruction for packed dots, and emulate them.
-  const { prefill } = HARDWARE_GEOMETRIES;
-  const linear = { ...prefill.linear, packed_dots: !/apple/i.test(description) };
-  return { ...HARDWARE_GEOMETRIES, prefill: { ...prefill, linear } };
 }
 
 /** Kernels index with i32, and a region of this size holds 2^31 four-bit weights. */
@@ -114,6 +57,22 @@ export function targetOf(profile: DeviceProfile): Target {
     maxBindings: limitOf(profile, "maxStorageBuffersPerShaderStage"),
     needsReadback: backend === "webgpu",
     stagesInputs: backend === "cpu",
+    features: profile.features,
     geometries: profile.geometries ?? defaultGeometries(profile),
   };
+}
+
+/** The most activation rows that share a read of the weights. A row's block takes 32 registers as floats, and 12 as integers. */
+function mostColumns({ backend, features, geometries }: Target): number {
+  return backend !== "webgpu" || limitedTo(geometries.decode.linear, features).packed_dots ? 8 : 4;
+}
+
+/** For a decode step of several rows: more of them to each read of a weight. A row's sum has the same order, and so the same bits. */
+export function batchedGeometries(target: Target, rows: number): Geometries {
+  const { decode } = target.geometries;
+  if (decode.linear.style !== "direct") return target.geometries;
+  const columns = Math.max(decode.linear.columns, Math.ceil(rows / Math.ceil(rows / mostColumns(target))));
+  // A thread has room for about 32 sums.
+  const rows_per_thread = Math.min(decode.linear.rows_per_thread, Math.max(4, 32 / powerOfTwoAtLeast(columns)));
+  return { ...target.geometries, decode: { ...decode, linear: { ...decode.linear, columns, rows_per_thread } } };
 }

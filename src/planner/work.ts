@@ -61,7 +61,7 @@ export function workOf(kernel: KernelDescription, rows = kernel.rows.bound, leng
   });
   switch (kernel.kind) {
     case "linear":
-      return linearWork(kernel, rows);
+      return kernel.stages ? simple(depthOf(kernel), 1) : linearWork(kernel, rows);
     case "attention":
       if (kernel.merges) return simple(kernel.heads * kernel.valueSize, kernel.splits);
       return attentionWork(kernel, rows, length ?? kernel.capacity);

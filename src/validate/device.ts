@@ -1,12 +1,5 @@
-import {
-  type DeviceProfile,
-  type DeviceSpec,
-  deviceName,
-  findDevice,
-  limitOf,
-  PHASES,
-  tileBytes,
-} from "../host/profile.js";
+import { limitedTo, PHASES, workgroupNeedsOf } from "../host/geometry.js";
+import { type DeviceProfile, type DeviceSpec, deviceName, findDevice, limitOf } from "../host/profile.js";
 import { nearest, quote, suggest } from "../host/text.js";
 import { missingDeviceCapabilities } from "../plan/capabilities.js";
 import { BACKENDS, exampleDevices, isPossibleDevice } from "../plan/device-names.js";
@@ -62,10 +55,10 @@ function oversizedGeometries(profile: DeviceProfile): string[] {
   const bytes = limitOf(profile, "maxComputeWorkgroupStorageSize");
   return PHASES.flatMap((phase) => {
     const { linear, attention, reduce_threads, sample_threads } = targetOf(profile).geometries[phase];
-    const isTiled = linear.style === "tiled";
+    const ofLinear = workgroupNeedsOf(limitedTo(linear, profile.features));
     const needs = [
-      ["linear", isTiled ? linear.threads_x * linear.threads_y : linear.workgroup, threads, "threads"],
-      ["linear", isTiled ? tileBytes(linear) : 0, bytes, "bytes"],
+      ["linear", ofLinear.threads, threads, "threads"],
+      ["linear", ofLinear.bytes, bytes, "bytes"],
       ["attention", attention.threads_per_query, threads, "threads"],
       ["reduce_threads", reduce_threads, threads, "threads"],
       ["sample_threads", sample_threads, threads, "threads"],

@@ -50,8 +50,8 @@ function attentionGraph({ heads, kvHeads, size, format, length, window, capacity
   return graph;
 }
 
-/** Two sequences, their rows interleaved, fed `chunk` rows at a time. */
-function attend(engine, shape, seed, chunk, { spoil, options } = {}) {
+/** Two sequences, fed `chunk` rows at a time. Their rows take turns, `run` at a time. */
+function attend(engine, shape, seed, chunk, { spoil, options, run = 1 } = {}) {
   const random = seededRandom(seed);
   const rows = 2 * shape.length;
   // Values that the cache holds exactly, since drivers round differently.
@@ -60,8 +60,8 @@ function attend(engine, shape, seed, chunk, { spoil, options } = {}) {
       ? random.levels((rows * width) / shape.size, shape.size)
       : random.floats(rows * width).map((value) => halfToFloat(floatToHalf(value)));
   const all = {
-    slots: Int32Array.from({ length: rows }, (_, row) => row % 2),
-    positions: Int32Array.from({ length: rows }, (_, row) => row >> 1),
+    slots: Int32Array.from({ length: rows }, (_, row) => Math.floor(row / run) % 2),
+    positions: Int32Array.from({ length: rows }, (_, row) => Math.floor(row / run / 2) * run + (row % run)),
     query: draw(shape.heads * shape.size),
     key: draw(shape.kvHeads * shape.size),
     value: draw(shape.kvHeads * shape.size),
@@ -107,6 +107,12 @@ describe.each(ENGINES.map((engine, seed) => ({ ...engine, seed })))("attention o
         relativeError(actual, await attend(REFERENCE_ENGINE, { ...shape, format: "f32" }, engine.seed, CHUNK)),
       ).toBeLessThan(2e-5);
       expect(await attend(engine, shape, engine.seed, 13)).toEqual(actual);
+      // One sequence after the other, so that rows of one tile share their keys.
+      const inTurn = (own, chunk, format = shape.format) =>
+        attend(own, { ...shape, format }, engine.seed, chunk, { run: shape.length });
+      const together = await inTurn(engine, CHUNK);
+      expect(relativeError(together, await inTurn(REFERENCE_ENGINE, CHUNK, "f32"))).toBeLessThan(2e-5);
+      expect(await inTurn(engine, 13)).toEqual(together);
     },
   );
 });
@@ -136,6 +142,15 @@ describe.each([
       expect(results.slice(query * size, (query + 1) * size).some(Number.isNaN), `query ${query}`).toBe(sees);
     }
   });
+});
+
+it("in a tile of queries on webgpu, a NaN reaches no row before its own", async () => {
+  const engine = ENGINES.find(({ name }) => name === "webgpu, hardware prefill");
+  const shape = { ...SHAPES[1], length: 6 };
+  const width = shape.heads * shape.size;
+  const spoil = ({ value }) => value.fill(Number.NaN, 3 * width, 3 * width + 1);
+  const results = await attend(engine, shape, 1, CHUNK, { spoil, run: shape.length });
+  expect(results.flatMap((value, at) => (Number.isNaN(value) ? at / width : []))).toEqual([3, 4, 5]);
 });
 
 it("the expansion's bits do not depend on the size of a window's ring", async () => {

@@ -49,7 +49,10 @@ function randomWindow(random, rank) {
 const SAME = { sizes: [3, 3], strides: [1, 1], dilations: [1, 1], pads: [1, 1], outputs: [4, 5] };
 const SHIFTED = { ...SAME, pads: [2, 0] };
 
-describe.each([REFERENCE_ENGINE, ...ENGINES, ...PATH_ENGINES].map((engine, seed) => ({ ...engine, seed })))(
+// A convolution is never staged, so it takes neither packed dots nor matrices.
+const PATHS = PATH_ENGINES.filter(({ feature }) => ["subgroups", "shader-f16"].includes(feature));
+
+describe.each([REFERENCE_ENGINE, ...ENGINES, ...PATHS].map((engine, seed) => ({ ...engine, seed })))(
   "convolve on $name",
   (engine) => {
     // Half tiles hold only f16 weights exactly, and the other optional paths are for packed ones.

@@ -1,7 +1,7 @@
 import { describe, expect, it } from "vitest";
 import { GraphBuilder } from "../../src/graph/builder.js";
 import { formatName } from "../../src/graph/format.js";
-import { PACKED_DOTS } from "../../src/host/profile.js";
+import { PACKED_DOTS, SUBGROUP_MATRICES } from "../../src/host/geometry.js";
 import { generateWgsl } from "../../src/kernels/wgsl/index.js";
 import {
   BACKEND_ENGINES,
@@ -100,9 +100,18 @@ describe.each([REFERENCE_ENGINE, ...ENGINES].map((engine, seed) => ({ ...engine,
 );
 
 describe.each(PATH_ENGINES.map((engine, seed) => ({ ...engine, seed })))("linear on $name", (engine) => {
-  const marks = { subgroups: "subgroupShuffleXor", "shader-f16": "vec4<f16>", [PACKED_DOTS]: "dot4I8Packed" };
+  const marks = {
+    subgroups: "subgroupShuffleXor",
+    "shader-f16": "vec4<f16>",
+    [PACKED_DOTS]: "dot4I8Packed",
+    [SUBGROUP_MATRICES]: "subgroupMatrixMultiply",
+  };
   const formats =
-    engine.feature === PACKED_DOTS ? FORMATS.slice(3) : THOROUGH ? ["f16", ...FORMATS.slice(3)] : ["f16", FORMATS[8]];
+    engine.feature === PACKED_DOTS
+      ? FORMATS.slice(3)
+      : THOROUGH
+        ? ["f16", ...(engine.feature === SUBGROUP_MATRICES ? ["bf16"] : []), ...FORMATS.slice(3)]
+        : ["f16", FORMATS[8]];
 
   it.each(
     shareOf(formats, engine, engine.feature === PACKED_DOTS ? 4 : 2).map((format) => [formatName(format), format]),
@@ -115,22 +124,61 @@ describe.each(PATH_ENGINES.map((engine, seed) => ({ ...engine, seed })))("linear
     const input = graph.input("x", [rows, depth]);
     for (const name of ["a", "b"])
       graph.output(name, graph.apply("linear", [input, graph.param(name, [width, depth], format)]));
-    expect(generateWgsl(compileGraph(engine, graph).kernels[0], engine.profile.features).source).toContain(
+    expect(generateWgsl(compileGraph(engine, graph).kernels.at(-1), engine.profile.features).source).toContain(
       marks[engine.feature],
     );
     const results = await runGraph(engine, graph, { inputs: { x }, params: { a, b } });
     // A packed weight is rounded to f16's 11 bits there.
-    const tolerance = engine.feature === "shader-f16" && format !== "f16" ? 2 ** -10 : TOLERANCE;
+    const tolerance =
+      ["shader-f16", SUBGROUP_MATRICES].includes(engine.feature) && typeof format !== "string" ? 2 ** -10 : TOLERANCE;
     for (const [name, { values }] of Object.entries({ a, b }))
       expect(relativeError(results[name].data, product(x, values, depth))).toBeLessThan(tolerance);
   });
 });
 
+describe.each(PATH_ENGINES.filter(({ name }) => THOROUGH || /hardware.*(matrix|dot_product prefill)/.test(name)))(
+  "linear on $name",
+  (engine) => {
+    const [rows, width, depth] = [5, 130, 1056];
+    const multiply = async (x, w, extra = {}) => {
+      const graph = new GraphBuilder();
+      const input = graph.input("x", [rows, depth]);
+      const by = (name, { format }) => graph.apply("linear", [input, graph.param(name, [width, depth], format)]);
+      graph.output(
+        "y",
+        Object.entries(extra).reduce((y, [name, own]) => graph.sub(y, by(name, own)), by("w", w)),
+      );
+      return (await runGraph(engine, graph, { inputs: { x }, params: { w, ...extra } })).y.data;
+    };
+
+    it("takes rows far beyond and below the range of f16, and keeps one that is not finite to itself", async () => {
+      const random = seededRandom(1);
+      const scales = [2 ** 60, 2 ** -60, 1, 0, 1];
+      const x = random.levels(rows, depth).map((value, at) => value * scales[Math.floor(at / depth)]);
+      const w = randomWeight(random, FORMATS[3], width, depth);
+      const expected = product(x, w.values, depth);
+      const y = await multiply(x.with(2 * depth + 77, Number.POSITIVE_INFINITY), w);
+      const rowOf = (values, row) => values.slice(row * width, (row + 1) * width);
+      for (const row of [0, 1, 3, 4]) expect(relativeError(rowOf(y, row), rowOf(expected, row))).toBeLessThan(2 ** -10);
+      expect(rowOf(y, 2).some(Number.isFinite)).toBe(false);
+    });
+
+    it.each(shareOf([2, 3], engine, 2))("gives each of %i taps its own weights", async (taps) => {
+      const random = seededRandom(taps);
+      const x = random.levels(rows, depth);
+      const [w, ...others] = Array.from({ length: taps }, () => randomWeight(random, FORMATS[6], width, depth));
+      const values = w.values.map((value, at) => others.reduce((rest, other) => rest - other.values[at], value));
+      const y = await multiply(x, w, Object.fromEntries(others.map((other, index) => [`other${index}`, other])));
+      expect(relativeError(y, product(x, values, depth))).toBeLessThan(2 ** -10);
+    });
+  },
+);
+
 it.each([REFERENCE_ENGINE, ...ENGINES, ...PATH_ENGINES])(
   "linear on $name gives a row the same bits whatever rows are beside it",
   async (engine) => {
     const random = seededRandom(5);
-    const [rows, width, depth] = [engine.feature ? 70 : 19, 23, 288];
+    const [rows, width, depth] = engine.feature ? [70, 123, 1120] : [19, 23, 288];
     const graph = new GraphBuilder();
     graph.output(
       "y",

@@ -67,12 +67,13 @@ describe("the reference sampler", () => {
 
 // Sampling does not depend on the phase.
 describe.each(
-  [REFERENCE_ENGINE, ...ENGINES.filter(({ name }) => THOROUGH || /(hardware|unusual|SIMD) decode/.test(name))].map(
-    (engine, seed) => ({ ...engine, seed }),
+  [REFERENCE_ENGINE, ...ENGINES.filter(({ name }) => THOROUGH || /(hardware|unusual|SIMD) decode/.test(name))].flatMap(
+    // WebGPU sums up groups of the larger vocabulary in a dispatch of its own.
+    (engine, seed) =>
+      [1201, ...(engine.name.includes("webgpu") ? [9001] : [])].map((vocabulary) => ({ ...engine, seed, vocabulary })),
   ),
-)("sample on $name", (engine) => {
-  const vocabulary = 1201;
-  const history = [5, 1200, 5, 123, 64];
+)("sample of $vocabulary tokens on $name", ({ vocabulary, ...engine }) => {
+  const history = [5, vocabulary - 1, 5, 123, 64];
 
   it("chooses what the reference does, under random settings", async () => {
     const random = seededRandom(engine.seed);
@@ -110,7 +111,7 @@ describe.each(
     for (const [token, bad] of [
       [650, Number.NaN],
       [3, Number.NEGATIVE_INFINITY],
-      [1200, Number.POSITIVE_INFINITY],
+      [vocabulary - 1, Number.POSITIVE_INFINITY],
     ])
       expect(await sample(engine, logits.with(token, bad), history, draws)).toEqual(draws.map(() => -1));
   });

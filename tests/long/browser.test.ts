@@ -110,6 +110,12 @@ describe("an app that Vite builds", async () => {
     },
   );
 
+  it("passes doctor's checks in the page", async () => {
+    const { page } = await visit(isolated);
+    const { checks, runtime } = await page.evaluate(() => window.planrun.doctor({ device: "cpu", rates: false }));
+    expect([runtime, checks.length > 50, checks.filter(({ ok }) => !ok)]).toEqual(["browser", true, []]);
+  });
+
   it("runs the example of the docs", async () => {
     const tiny = editedModel("llama-tied", { "config.json": withKeys({ max_position_embeddings: 2048 }) });
     const hub = await mockHub(tiny, "HuggingFaceTB/SmolLM2-135M-Instruct");

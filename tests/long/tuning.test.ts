@@ -1,6 +1,6 @@
 import { expect, it } from "vitest";
 import { candidatesFor } from "../../src/engine/tuning/candidates.js";
-import { HARDWARE_GEOMETRIES } from "../../src/planner/target.js";
+import { HARDWARE_GEOMETRIES } from "../../src/planner/geometries.js";
 import { EXPECTED, editedModel, GREEDY, withGeometries, withKeys, withModel } from "../support/models.js";
 import { relativeError } from "../support/numbers.js";
 

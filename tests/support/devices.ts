@@ -3,10 +3,11 @@ import { Device } from "../../src/engine/device.js";
 import { Executor } from "../../src/engine/executor.js";
 import { WeightStore } from "../../src/engine/weights/store.js";
 import { GraphBuilder } from "../../src/graph/builder.js";
-import { PACKED_DOTS } from "../../src/host/profile.js";
+import { PACKED_DOTS, SUBGROUP_MATRICES } from "../../src/host/geometry.js";
 import { nodeHost } from "../../src/node/host.js";
+import { HARDWARE_GEOMETRIES, SOFTWARE_GEOMETRIES } from "../../src/planner/geometries.js";
 import { CompilePipeline } from "../../src/planner/pipeline.js";
-import { HARDWARE_GEOMETRIES, SOFTWARE_GEOMETRIES, targetOf } from "../../src/planner/target.js";
+import { targetOf } from "../../src/planner/target.js";
 import { afterThisFile } from "./cleanup.js";
 import { THOROUGH } from "./effort.js";
 
@@ -29,7 +30,15 @@ export const profileOf = (spec, extra = {}) => ({
 /** Not any device's default: several columns to a team, and sizes that divide nothing. */
 const UNUSUAL_GEOMETRIES = {
   decode: {
-    linear: { style: "direct", workgroup: 32, threads_per_row: 4, rows_per_thread: 3, columns: 3, subgroups: true },
+    linear: {
+      style: "direct",
+      workgroup: 32,
+      threads_per_row: 4,
+      rows_per_thread: 3,
+      columns: 3,
+      subgroups: true,
+      packed_dots: true,
+    },
     attention: { style: "tiled", threads_per_query: 8, shared_heads: 3, key_splits: 3 },
     reduce_threads: 2,
     sample_threads: 1,
@@ -56,18 +65,44 @@ const WEBGPU_ENGINES = Object.entries({
 
 export const ADAPTER_FEATURES = process.env.PLANRUN_TEST_FEATURES.split(",");
 
+const withLinear = (geometries, phase, change) => ({
+  ...geometries,
+  [phase]: { ...geometries[phase], linear: { ...geometries[phase].linear, ...change } },
+});
+
+/** In numbers of matrices, since lavapipe takes a second to compile each product of two. */
+function withMatrices({ down, across, ...tile }) {
+  const shape = JSON.parse(process.env.PLANRUN_TEST_MATRIX);
+  const matrix_tile = { ...shape, ...tile, rows: down * shape.m, columns: across * shape.n };
+  return withLinear(HARDWARE_GEOMETRIES, "prefill", { subgroup_matrices: true, matrix_tile });
+}
+
+export const MATRIX_GEOMETRIES = withMatrices({ down: 2, across: 2, depth: 64, subgroups_x: 2, subgroups_y: 2 });
+
 /** The optional paths that this adapter has. A software adapter's subgroups are narrower than one team, and as wide as another. */
 export const PATH_ENGINES = [
-  ["subgroups", "decode", HARDWARE_GEOMETRIES],
-  ["subgroups", "decode", UNUSUAL_GEOMETRIES],
-  [PACKED_DOTS, "prefill", HARDWARE_GEOMETRIES],
-  [PACKED_DOTS, "prefill", UNUSUAL_GEOMETRIES],
-  ["shader-f16", "prefill", HARDWARE_GEOMETRIES],
+  ["hardware", "subgroups", "decode", HARDWARE_GEOMETRIES],
+  ["unusual", "subgroups", "decode", UNUSUAL_GEOMETRIES],
+  ["hardware", PACKED_DOTS, "prefill", HARDWARE_GEOMETRIES],
+  ["unusual", PACKED_DOTS, "prefill", UNUSUAL_GEOMETRIES],
+  ["hardware", "shader-f16", "prefill", HARDWARE_GEOMETRIES],
+  ["hardware", PACKED_DOTS, "decode", withLinear(HARDWARE_GEOMETRIES, "decode", { packed_dots: true })],
+  ["unusual", PACKED_DOTS, "decode", UNUSUAL_GEOMETRIES],
+  ["hardware", SUBGROUP_MATRICES, "prefill", MATRIX_GEOMETRIES],
+  [
+    "unusual",
+    SUBGROUP_MATRICES,
+    "prefill",
+    withMatrices({ down: 2, across: 4, depth: 32, subgroups_x: 2, subgroups_y: 1 }),
+  ],
 ]
-  .filter(([feature]) => ADAPTER_FEATURES.includes(feature))
-  .map(([feature, phase, geometries]) => ({
-    name: `webgpu, ${geometries === HARDWARE_GEOMETRIES ? "hardware" : "unusual"} ${feature}`,
-    profile: profileOf(WEBGPU, { geometries, features: [feature] }),
+  .filter(([, feature]) => ADAPTER_FEATURES.includes(feature))
+  .map(([kind, feature, phase, geometries]) => ({
+    name: `webgpu, ${kind} ${feature} ${phase}`,
+    profile: profileOf(WEBGPU, {
+      geometries,
+      features: feature === SUBGROUP_MATRICES ? [feature, "shader-f16", "subgroups"] : [feature],
+    }),
     phase,
     feature,
   }));

@@ -21,4 +21,5 @@ export default function setup() {
   if (adapter) console.log(`WebGPU tests run on ${adapter.device}: ${adapter.description}`);
   process.env.PLANRUN_TEST_ADAPTER = adapter?.device ?? "";
   process.env.PLANRUN_TEST_FEATURES = adapter?.features.join() ?? "";
+  process.env.PLANRUN_TEST_MATRIX = JSON.stringify(adapter?.subgroup_matrix ?? {});
 }

@@ -2,7 +2,7 @@ import { MAX_HALF } from "../../graph/half.js";
 import { causalRowTable } from "../../graph/ops/attention.js";
 import { CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
 import { invariant, PlanrunError } from "../../host/errors.js";
-import type { Phase } from "../../host/profile.js";
+import type { Phase } from "../../host/geometry.js";
 import type { LoweringOptions } from "../../planner/lower/blocks.js";
 import { HIDDEN } from "../../planner/lower/blocks.js";
 import { type Variant, variantFor } from "../../planner/program.js";

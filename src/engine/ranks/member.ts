@@ -1,4 +1,4 @@
-import type { Phase } from "../../host/profile.js";
+import type { Phase } from "../../host/geometry.js";
 import type { Transport } from "../../host/transport.js";
 import { dispatchesPerToken, type Program, type Variant, variantFor } from "../../planner/program.js";
 import type { LoadedRank, RankUsage } from "../loaded.js";

@@ -1,6 +1,7 @@
-import type { AttentionGeometry, DeviceSpec, LinearGeometry, Phase, PhaseGeometry } from "../../host/profile.js";
+import type { AttentionGeometry, LinearGeometry, Phase, PhaseGeometry } from "../../host/geometry.js";
+import type { DeviceProfile, DeviceSpec } from "../../host/profile.js";
 
-/** The values to try for each part of a phase's geometry. All are within the limits that WebGPU guarantees. */
+/** The values to try for each part of a phase's geometry. All but the matrix tiles are within the limits that WebGPU guarantees. */
 export type Candidates = Record<Phase, { readonly [Part in keyof PhaseGeometry]: readonly PhaseGeometry[Part][] }>;
 
 const direct = (
@@ -9,6 +10,7 @@ const direct = (
   rows_per_thread: number,
   columns: number,
   subgroups?: boolean,
+  packed_dots?: boolean,
 ): LinearGeometry => ({
   style: "direct",
   workgroup,
@@ -16,6 +18,7 @@ const direct = (
   rows_per_thread,
   columns,
   subgroups,
+  packed_dots,
 });
 
 const tiled = (threads_x: number, threads_y: number, packed_dots: boolean, half_tiles: boolean): LinearGeometry => ({
@@ -43,12 +46,12 @@ const HARDWARE: Candidates = {
     linear: [
       direct(64, 32, 4, 1, false),
       direct(64, 16, 2, 1, true),
-      direct(64, 8, 2, 1, true),
-      direct(128, 32, 2, 1, true),
       direct(128, 32, 8, 1, true),
       direct(128, 64, 4, 1, true),
-      direct(256, 16, 4, 1, true),
-      direct(256, 128, 4, 1, true),
+      direct(128, 128, 8, 1, true),
+      direct(64, 32, 4, 1, true, true),
+      direct(64, 64, 8, 1, true, true),
+      direct(128, 128, 8, 1, true, true),
     ],
     attention: [
       attention("tiled", 256, 1),
@@ -72,13 +75,7 @@ const HARDWARE: Candidates = {
       tiled(8, 8, true, true),
       tiled(8, 8, false, false),
     ],
-    attention: [
-      attention("tiled", 32, 4),
-      attention("tiled", 64, 2),
-      attention("tiled", 64, 8),
-      attention("tiled", 128, 4),
-      attention("registers", 8, 1),
-    ],
+    attention: [attention("flash", 64, 1), attention("flash", 32, 4), attention("tiled", 64, 4)],
     reduce_threads: [32, 128, 256],
     sample_threads: [],
   },
@@ -119,7 +116,29 @@ const CPU: Candidates = {
   },
 };
 
-export function candidatesFor({ backend, device }: DeviceSpec): Candidates {
+/** Rows, columns, depth, and subgroups across and down. */
+const MATRIX_TILES = [
+  [128, 128, 32, 2, 2],
+  [128, 128, 64, 4, 2],
+  [64, 128, 64, 2, 2],
+  [128, 64, 64, 2, 2],
+  [64, 64, 64, 2, 2],
+  [64, 64, 32, 2, 1],
+];
+
+export function candidatesFor({
+  backend,
+  device,
+  subgroup_matrix: shape,
+}: DeviceSpec & Pick<DeviceProfile, "subgroup_matrix">): Candidates {
   if (backend !== "webgpu") return CPU;
-  return device.startsWith("gpu:") ? HARDWARE : SOFTWARE;
+  if (!device.startsWith("gpu:")) return SOFTWARE;
+  if (!shape) return HARDWARE;
+  const others = tiled(16, 16, true, true);
+  const matrices = MATRIX_TILES.map(([rows, columns, depth, subgroups_x, subgroups_y]) => ({
+    ...others,
+    subgroup_matrices: true,
+    matrix_tile: { ...shape, rows, columns, depth, subgroups_x, subgroups_y },
+  }));
+  return { ...HARDWARE, prefill: { ...HARDWARE.prefill, linear: [...matrices, others] } };
 }

@@ -1,5 +1,6 @@
 import { bytesOf } from "../../graph/param.js";
-import { limitOf, PACKED_DOTS } from "../../host/profile.js";
+import { PACKED_DOTS } from "../../host/geometry.js";
+import { limitOf } from "../../host/profile.js";
 import { kernelKey, MAX_RUNTIME_DIMS, PROBE_ROW, type ProbeKernel } from "../../kernels/kernel.js";
 import type { Region } from "../../planner/program.js";
 import { DIMS_REGION } from "../../planner/specialize.js";

@@ -1,5 +1,5 @@
 import { formatName } from "../../graph/format.js";
-import { PHASES, type Phase } from "../../host/profile.js";
+import { PHASES, type Phase } from "../../host/geometry.js";
 import { type Kernel, weightOperands } from "../../kernels/kernel.js";
 import { workOf } from "../../planner/work.js";
 import type { Sequence } from "../generation/sequence.js";
@@ -34,7 +34,7 @@ interface Tally {
 }
 
 function weightsOf(kernel: Kernel): string | undefined {
-  if (kernel.kind !== "linear") return undefined;
+  if (kernel.kind !== "linear" || kernel.stages) return undefined;
   const weights = weightOperands(kernel).map((operand) => kernel.operands[operand]);
   const formats = new Set(weights.map(({ format }) => formatName(format)));
   return `${weights.reduce((sum, { rows }) => sum + rows, 0)}x${weights[0].columns} ${[...formats].join(",")}`;

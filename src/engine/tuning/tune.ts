@@ -6,7 +6,7 @@ import {
   type Phase,
   type PhaseGeometry,
   withPaths,
-} from "../../host/profile.js";
+} from "../../host/geometry.js";
 import type { Kernel } from "../../kernels/kernel.js";
 import type { Sequence } from "../generation/sequence.js";
 import { GREEDY } from "../generation/settings.js";

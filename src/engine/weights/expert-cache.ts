@@ -1,6 +1,6 @@
 import { ROUTE_FIELDS } from "../../graph/ops/experts.js";
+import type { Phase } from "../../host/geometry.js";
 import { sum } from "../../host/numbers.js";
-import type { Phase } from "../../host/profile.js";
 import type { ExpertCaching, ExpertPool, Slot } from "../../planner/program.js";
 import type { RegionSet } from "../region-set.js";
 import { memorySink } from "./convert.js";

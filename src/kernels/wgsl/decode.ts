@@ -1,7 +1,8 @@
 import { BLOCK_CODES, dtypeOf, isPacked, type PackedFormat, packedLayout } from "../../graph/format.js";
 import { code, type Lines, range } from "../code.js";
 import type { Operand } from "../kernel.js";
-import { floatLiteral, type Shader } from "./shader.js";
+import { spansOf } from "../staging.js";
+import { floatLiteral, over, type Shader } from "./shader.js";
 
 /** The weight decoder: how any operand is read, an element or a chunk at a time. `PackedFormat` has the byte layout. */
 
@@ -13,38 +14,37 @@ function codeTable(shader: Shader, operand: number, values: readonly number[]): 
   );
 }
 
-/** Declares a function that gives (scale, bias) for the weight at (row, column). */
-function scaleFunction(shader: Shader, operand: number, format: PackedFormat): string {
-  const { rows, columns } = shader.operands[operand];
-  const { scales, subScales } = packedLayout(format, rows, columns);
-  const name = `scale${operand}`;
-  const indexOf = (size: number): string => `row * ${columns / size} + (column / ${size})`;
-  const signedByte = (index: string, offset: number): string =>
-    `f32(extractBits(bitcast<i32>(${shader.word(operand, `((${index}) >> 2)`, offset)}), u32((${index}) & 3) * 8u, 8u))`;
-  return shader.declare(name, () => {
-    const byte = `extractBits(${shader.word(operand, "(group >> 2)", scales.offset)}, u32(group & 3) * 8u, 8u)`;
-    const group = format.powerScales
-      ? `vec2(bitcast<f32>((max(${byte}, 1u) - 1u) << 23u), 0.0)`
-      : format.bias
-        ? `unpack2x16float(${shader.word(operand, "group", scales.offset)})`
-        : `vec2(unpack2x16float(${shader.word(operand, "(group >> 1)", scales.offset)} >> (u32(group & 1) * 16u)).x, 0.0)`;
-    const sub =
-      subScales &&
-      (format.bias
-        ? `vec2(${signedByte("sub * 2", subScales.offset)}, ${signedByte("sub * 2 + 1", subScales.offset)})`
-        : signedByte("sub", subScales.offset));
-    return code`
-      fn ${name}(row: i32, column: i32) -> vec2<f32> {
-        let group = ${indexOf(format.groupSize)};
-        ${format.subGroupSize !== undefined && `let sub = ${indexOf(format.subGroupSize)};`}
-        return ${group}${sub && ` * ${sub}`};
-      }`;
-  });
+/** The bytes of a group's scale and bias, and of a sub-group's. */
+const factorBytes = ({ bias, powerScales }: PackedFormat): [number, number] =>
+  bias ? [4, 2] : [powerScales ? 1 : 2, 1];
+
+/** The word that holds item `index` of an array of small items, and how far up in it the item lies. */
+function itemOf(shader: Shader, operand: number, offset: number, bytes: number, index: string) {
+  const perWord = 4 / bytes;
+  return {
+    word: shader.word(operand, over(index, perWord), offset),
+    shift: perWord === 1 ? "" : ` >> (u32(${index}) % ${perWord}u * ${8 * bytes}u)`,
+  };
+}
+
+/** A vec2 of scale and bias, from words whose lowest bits are a group's item and a sub-group's. */
+function factorsOf({ bias, powerScales }: PackedFormat, group: string, sub: string | undefined): string {
+  const signed = (byte: number): string => `f32(extractBits(bitcast<i32>(${sub}), ${8 * byte}u, 8u))`;
+  const scale = powerScales ? `bitcast<f32>((max((${group}) & 255u, 1u) - 1u) << 23u)` : `unpack2x16float(${group}).x`;
+  if (bias) return `unpack2x16float(${group})${sub ? ` * vec2(${signed(0)}, ${signed(1)})` : ""}`;
+  return `vec2(${scale}${sub ? ` * ${signed(0)}` : ""}, 0.0)`;
 }
 
 function packedElement(shader: Shader, operand: number, format: PackedFormat): Lines {
   const { rows, columns } = shader.operands[operand];
-  const planes = packedLayout(format, rows, columns).planes.map(({ offset, rowBytes, width, shift }) => {
+  const layout = packedLayout(format, rows, columns);
+  const [group, sub] = [layout.scales, layout.subScales].map((array, level) => {
+    if (!array) return undefined;
+    const index = over("index", level === 0 ? format.groupSize : (format.subGroupSize as number));
+    const { word, shift } = itemOf(shader, operand, array.offset, factorBytes(format)[level], index);
+    return word + shift;
+  });
+  const planes = layout.planes.map(({ offset, rowBytes, width, shift }) => {
     const word = shader.word(operand, `row * ${rowBytes / 4} + (column >> 5) * ${width} + quad % ${width}`, offset);
     return `level |= ((${word} >> u32((column & 3) * 8 + quad / ${width} * ${width})) & ${2 ** width - 1}u) << ${shift}u;`;
   });
@@ -57,7 +57,7 @@ function packedElement(shader: Shader, operand: number, format: PackedFormat): L
     let quad = (column >> 2) & 7;
     var level = 0u;
     ${planes}
-    let scale = ${scaleFunction(shader, operand, format)}(row, column);
+    let scale = ${factorsOf(format, group as string, sub)};
     return scale.x * ${level} + scale.y;`;
 }
 
@@ -86,7 +86,8 @@ export interface Span {
 }
 
 export interface Chunk {
-  readonly lines: Lines;
+  /** A kernel may put other work between the two, so that it does not wait for memory. */
+  readonly lines: readonly [loads: Lines, unpacking: Lines];
   readonly spans: readonly Span[];
 }
 
@@ -99,64 +100,112 @@ export function chunkSize(operands: readonly Operand[]): number {
   return operands[0].columns % size === 0 ? size : 4;
 }
 
-/** Loads a block's words. `wordOf` gives the one that has a plane's bits of a quad, in each byte from bit `at`. */
+/** Loads the scales of block number `block`, and names the (scale, bias) of each of its spans `<name>_s<span>`. */
+function readFactors(
+  shader: Shader,
+  operand: number,
+  format: PackedFormat,
+  name: string,
+  block: string,
+): Chunk["lines"] {
+  const { rows, columns } = shader.operands[operand];
+  const { scales, subScales } = packedLayout(format, rows, columns);
+  const loads: string[] = [];
+  const load = (offset: number, bytes: number, index: string): string => {
+    const { word, shift } = itemOf(shader, operand, offset, bytes, index);
+    const own = `${name}_f${loads.length}`;
+    loads.push(`let ${own} = ${word};`);
+    return own + shift;
+  };
+  /** For each half of the block. Items of 16 values come in pairs, which one load gets if they fit a word. */
+  const halvesOf = (offset: number, bytes: number, size: number): string[] => {
+    if (size >= BLOCK_CODES) return Array(2).fill(load(offset, bytes, over(block, size / BLOCK_CODES)));
+    if (bytes === 4) return range(2).map((half) => load(offset, bytes, `${block} * 2 + ${half}`));
+    const pair = load(offset, 2 * bytes, block);
+    return [pair, `(${pair}) >> ${8 * bytes}u`];
+  };
+  const [groupBytes, subBytes] = factorBytes(format);
+  const groups = halvesOf(scales.offset, groupBytes, format.groupSize);
+  const subs = subScales && halvesOf(subScales.offset, subBytes, format.subGroupSize as number);
+  return [
+    loads,
+    spansOf(format).map((_, span) => `let ${name}_s${span} = ${factorsOf(format, groups[span], subs?.[span])};`),
+  ];
+}
+
+/** Loads a block's words and scales. `codesOf` gives a quad's codes as the bytes of a word, and `levelsOf` as a vec4. */
 function loadBlock(shader: Shader, operand: number, format: PackedFormat, name: string, row: string, chunk: string) {
   const { rows, columns } = shader.operands[operand];
   const { planes } = packedLayout(format, rows, columns);
-  const block = `${row} * ${columns / BLOCK_CODES} + ${chunk}`;
-  const loads = planes.map(({ offset, width }) =>
+  const block = `${name}_block`;
+  const words = planes.map(({ offset, width }) =>
     width >= 4
       ? range(width / 4).map(
           (part) =>
-            `let ${name}_p${width}_${part} = ${shader.vector(operand, `(${block}) * ${width / 4} + ${part}`, offset)};`,
+            `let ${name}_p${width}_${part} = ${shader.vector(operand, `${block} * ${width / 4} + ${part}`, offset)};`,
         )
       : range(width).map(
-          (part) =>
-            `let ${name}_p${width}_${part} = ${shader.word(operand, `(${block}) * ${width} + ${part}`, offset)};`,
+          (part) => `let ${name}_p${width}_${part} = ${shader.word(operand, `${block} * ${width} + ${part}`, offset)};`,
         ),
   );
-  const wordOf = (quad: number, width: number): { word: string; at: number } => {
+  const wordOf = (quad: number, width: number): string => {
     const index = quad % width;
-    return {
-      word: width >= 4 ? `${name}_p${width}_${index >> 2}.${"xyzw"[index & 3]}` : `${name}_p${width}_${index}`,
-      at: quad - index,
-    };
+    return width >= 4 ? `${name}_p${width}_${index >> 2}.${"xyzw"[index & 3]}` : `${name}_p${width}_${index}`;
   };
-  return { planes, loads, wordOf };
-}
-
-/** A block as eight `words` of four i8, and for each half a vec2 of `factors`: a weight is its x times the i8, plus its y. */
-export function readBytes(
-  shader: Shader,
-  operand: number,
-  row: string,
-  chunk: string,
-): { lines: Lines; words: string[]; factors: string[] } {
-  const format = shader.operands[operand].format as PackedFormat;
-  const { planes, loads, wordOf } = loadBlock(shader, operand, format, "bytes", row, chunk);
-  const table = format.codeTable && codeTable(shader, operand, format.codeTable);
-  const words = range(8).map((quad) => {
-    const codes = planes
+  const codesOf = (quad: number): string =>
+    planes
       .map(({ width, shift }) => {
-        const { word, at } = wordOf(quad, width);
-        return `(((${word} >> ${at}u) & ${(2 ** width - 1) * 0x01010101}u) << ${shift}u)`;
+        const word = wordOf(quad, width);
+        const distance = quad - (quad % width) - shift;
+        const moved = distance === 0 ? word : `(${word} ${distance > 0 ? ">>" : "<<"} ${Math.abs(distance)}u)`;
+        return `(${moved} & ${(2 ** width - 1) * 2 ** shift * 0x01010101}u)`;
       })
       .join(" | ");
-    if (table)
-      return `pack4xI8(vec4<i32>(vec4(${range(4)
-        .map((byte) => `${table}[extractBits(${codes}, ${8 * byte}u, 8u)]`)
-        .join(", ")})))`;
-    return format.bits === 8 ? `${codes} ^ 0x80808080u` : codes;
-  });
-  const offset = floatLiteral(table ? 0 : (format.bits === 8 ? 128 : 0) - (format.zeroPoint ?? 0));
-  const scale = scaleFunction(shader, operand, format);
+  // Several planes are joined four codes at a time. From one plane, a code is a single extraction of bits.
+  const levelsOf = (quad: number): string => {
+    const [{ width }] = planes;
+    const [word, at, mask] =
+      planes.length > 1 ? [codesOf(quad), 0, 255] : [wordOf(quad, width), quad - (quad % width), 2 ** width - 1];
+    return `(vec4(${word}) >> vec4(${range(4)
+      .map((byte) => `${8 * byte + at}u`)
+      .join(", ")})) & vec4(${mask}u)`;
+  };
+  const [factorLoads, factors] = readFactors(shader, operand, format, name, block);
   return {
-    lines: [
-      loads,
-      range(2).map((half) => `let bytes_s${half} = ${scale}(${row}, ${chunk} * ${BLOCK_CODES} + ${16 * half});`),
-    ],
-    words,
-    factors: range(2).map((half) => `vec2(bytes_s${half}.x, bytes_s${half}.y + bytes_s${half}.x * ${offset})`),
+    loads: [`let ${block} = ${row} * ${columns / BLOCK_CODES} + ${chunk};`, words, factorLoads],
+    factors,
+    codesOf,
+    levelsOf,
+  };
+}
+
+export interface ByteBlock {
+  readonly lines: Chunk["lines"];
+  /** Eight words of four i8. */
+  readonly words: readonly string[];
+  /** A vec2 for each span: a weight is its x times the i8, plus its y. */
+  readonly factors: readonly string[];
+}
+
+/** A block of packed weights as 8-bit integers, which is exact. */
+export function readBytes(shader: Shader, operand: number, name: string, row: string, chunk: string): ByteBlock {
+  const format = shader.operands[operand].format as PackedFormat;
+  const { loads, factors, codesOf } = loadBlock(shader, operand, format, name, row, chunk);
+  const table = format.codeTable && codeTable(shader, operand, format.codeTable);
+  const bytesOf = (codes: string): string => {
+    if (!table) return format.bits === 8 ? `${codes} ^ 0x80808080u` : codes;
+    const levels = range(4).map((byte) => `${table}[extractBits(${codes}, ${8 * byte}u, 8u)]`);
+    return `pack4xI8(vec4<i32>(vec4(${levels.join(", ")})))`;
+  };
+  const offset = table ? 0 : (format.bits === 8 ? 128 : 0) - (format.zeroPoint ?? 0);
+  return {
+    lines: [loads, [factors, range(8).map((quad) => `let ${name}_${quad} = ${bytesOf(codesOf(quad))};`)]],
+    words: range(8).map((quad) => `${name}_${quad}`),
+    factors: spansOf(format).map((_, span) => {
+      const own = `${name}_s${span}`;
+      const bias = [format.bias && `${own}.y`, offset !== 0 && `${own}.x * ${floatLiteral(offset)}`].filter(Boolean);
+      return `vec2(${own}.x, ${bias.join(" + ") || "0.0"})`;
+    }),
   };
 }
 
@@ -168,34 +217,19 @@ function packedChunk(
   row: string,
   chunk: string,
 ): Chunk {
-  const { planes, loads, wordOf } = loadBlock(shader, operand, format, name, row, chunk);
+  const { loads, factors, levelsOf } = loadBlock(shader, operand, format, name, row, chunk);
+  const table = format.codeTable && codeTable(shader, operand, format.codeTable);
   const quads = range(8).map((quad) => {
-    const levels = planes
-      .map(({ width, shift }) => {
-        const { word, at } = wordOf(quad, width);
-        const bits = `((vec4(${word}) >> vec4(${range(4)
-          .map((byte) => `${8 * byte + at}u`)
-          .join(", ")})) & vec4(${2 ** width - 1}u))`;
-        return shift === 0 ? bits : `(${bits} << vec4(${shift}u))`;
-      })
-      .join(" | ");
-    if (!format.codeTable)
-      return `let ${name}_${quad} = vec4<f32>(vec4<i32>(${levels})${format.zeroPoint ? ` - ${format.zeroPoint}` : ""});`;
-    const table = codeTable(shader, operand, format.codeTable);
-    const looked = [..."xyzw"].map((part) => `${table}[${name}_c${quad}.${part}]`);
-    return [`let ${name}_c${quad} = ${levels};`, `let ${name}_${quad} = vec4(${looked.join(", ")});`];
+    const codes = `${name}_c${quad}`;
+    const levels = table
+      ? `vec4(${[..."xyzw"].map((part) => `${table}[${codes}.${part}]`).join(", ")})`
+      : `vec4<f32>(vec4<i32>(${codes})${format.zeroPoint ? ` - ${format.zeroPoint}` : ""})`;
+    return [`let ${codes} = ${levelsOf(quad)};`, `let ${name}_${quad} = ${levels};`];
   });
-  const spanSize = Math.min(BLOCK_CODES, format.subGroupSize ?? format.groupSize);
-  const spans = range(BLOCK_CODES / spanSize);
-  const scale = scaleFunction(shader, operand, format);
   return {
-    lines: [
-      loads,
-      spans.map((span) => `let ${name}_s${span} = ${scale}(${row}, ${chunk} * ${BLOCK_CODES} + ${span * spanSize});`),
-      quads,
-    ],
-    spans: spans.map((span) => ({
-      quads: range(spanSize / 4).map((quad) => `${name}_${(span * spanSize) / 4 + quad}`),
+    lines: [loads, [factors, quads]],
+    spans: spansOf(format).map((halves, span) => ({
+      quads: halves.flatMap((half) => range(4).map((quad) => `${name}_${4 * half + quad}`)),
       scale: `${name}_s${span}.x`,
       bias: format.bias ? `${name}_s${span}.y` : undefined,
     })),
@@ -230,7 +264,7 @@ export function readChunk(
 ): Chunk {
   const { format, columns } = shader.operands[operand];
   const quads = range(size / 4).map((quad) => `${name}_${quad}`);
-  const dense = (lines: Lines): Chunk => ({ lines, spans: [{ quads }] });
+  const dense = (loads: Lines, unpacking?: Lines): Chunk => ({ lines: [loads, unpacking], spans: [{ quads }] });
   if (size === 4 || columns % size !== 0) {
     return dense(
       quads.map(
@@ -246,14 +280,13 @@ export function readChunk(
   if (format === "f32") return dense(quads.map((quad, index) => `let ${quad} = bitcast<vec4<f32>>(${vector(index)});`));
   const pair = (word: string): string =>
     format === "f16" ? `unpack2x16float(${word})` : `bitcast<vec2<f32>>(vec2(${word} << 16u, ${word} & 0xffff0000u))`;
+  const vectors = range(size / 8).map((index) => `${name}_v${index}`);
   return dense(
-    range(size / 8).map((index) => {
-      const words = `${name}_v${index}`;
-      return code`
-        let ${words} = ${vector(index)};
-        let ${quads[2 * index]} = vec4(${pair(`${words}.x`)}, ${pair(`${words}.y`)});
-        let ${quads[2 * index + 1]} = vec4(${pair(`${words}.z`)}, ${pair(`${words}.w`)});`;
-    }),
+    vectors.map((words, index) => `let ${words} = ${vector(index)};`),
+    vectors.map((words, index) => [
+      `let ${quads[2 * index]} = vec4(${pair(`${words}.x`)}, ${pair(`${words}.y`)});`,
+      `let ${quads[2 * index + 1]} = vec4(${pair(`${words}.z`)}, ${pair(`${words}.w`)});`,
+    ]),
   );
 }
 

@@ -8,10 +8,20 @@ import type { Shader } from "./shader.js";
  * a NaN, and division and roots may be wrong in their last bits. So these functions test bits, and correct results.
  */
 
-const bitsOf = (value: number): number => new Uint32Array(Float32Array.of(value).buffer)[0];
+export const bitsOf = (value: number): number => new Uint32Array(Float32Array.of(value).buffer)[0];
 
 /** A u32 that orders magnitudes, with NaN above infinity. */
 export const magnitudeBits = (value: string): string => `(bitcast<u32>(${value}) & 0x7fffffffu)`;
+
+/** The greatest `magnitudeBits` among the values of some vec4s. */
+export function greatestBits(shader: Shader, quads: readonly string[]): string {
+  const name = shader.declare(
+    "greatest_part",
+    () => "fn greatest_part(bits: vec4<u32>) -> u32 { return max(max(bits.x, bits.y), max(bits.z, bits.w)); }",
+  );
+  const magnitudes = quads.map((quad) => `(bitcast<vec4<u32>>(${quad}) & vec4(0x7fffffffu))`);
+  return `${name}(${magnitudes.reduce((a, b) => `max(${a}, ${b})`)})`;
+}
 
 /** `result`, unless `operand` is a NaN, which then takes its place. */
 export function keepNan(shader: Shader, operand: string, result: string): string {
@@ -75,3 +85,15 @@ export function packHalves(shader: Shader, low: string, high: string): string {
   );
   return `${name}(vec2(${low}, ${high}))`;
 }
+
+/** Appended to a module, this hides the built-in function of its name, on a device where that flushes subnormals. */
+export const EXACT_HALVES = `
+fn unpack2x16float(word: u32) -> vec2<f32> {
+  let halves = vec2(word & 0xffffu, word >> 16u);
+  let magnitudes = halves & vec2(0x7fffu);
+  let biases = select(vec2(0x38000000u), vec2(0x70000000u), magnitudes >= vec2(0x7c00u));
+  let subnormals = bitcast<vec2<u32>>(vec2<f32>(magnitudes) * 0x1p-24f);
+  let bits = select((magnitudes << vec2(13u)) + biases, subnormals, magnitudes < vec2(0x400u));
+  return bitcast<vec2<f32>>(bits | ((halves & vec2(0x8000u)) << vec2(16u)));
+}
+`;

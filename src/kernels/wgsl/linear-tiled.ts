@@ -1,6 +1,6 @@
 import { BLOCK_CODES, type Format, isPacked } from "../../graph/format.js";
 import { HALF_OVERFLOW } from "../../graph/half.js";
-import type { LinearGeometry } from "../../host/profile.js";
+import type { TiledGeometry } from "../../host/geometry.js";
 import { code, type Lines, range } from "../code.js";
 import { depthOf, type LinearKernel, MAX_TAPS, type Section, weightFormats } from "../kernel.js";
 import { type Chunk, chunkSize, readChunk, valuesOf } from "./decode.js";
@@ -22,8 +22,6 @@ import { readInput } from "./window.js";
  * 64 x 64 tile. For every 32 values of depth the workgroup unpacks both operands once, into arrays of vec4<f32> indexed
  * [quad of depth][row]. A thread's weight rows are threads_x apart, so that neighbours read neighbouring vectors.
  */
-export type TiledGeometry = Extract<LinearGeometry, { style: "tiled" }>;
-
 export const THREAD_ROWS = 4;
 const STEP = BLOCK_CODES;
 const QUADS = STEP / 4;
@@ -32,7 +30,7 @@ const QUADS = STEP / 4;
 const weightType = (shader: Shader): string => (shader.has("f16") ? "f16" : "f32");
 
 /** A driver may turn a weight beyond f16 into the greatest one. So a span whose codes could reach that far gets a NaN for its scale. */
-function withinHalf(chunk: Chunk, format: Format): Chunk {
+export function withinHalf(chunk: Chunk, format: Format): Chunk {
   if (!isPacked(format)) return chunk;
   const { bits, zeroPoint = 0, codeTable: levels = [-zeroPoint, 2 ** bits - 1 - zeroPoint] } = format;
   const spans = chunk.spans.map(({ quads, scale = "1.0", bias }) => {
@@ -179,7 +177,7 @@ export function tiledLinearShader(kernel: LinearKernel, geometry: TiledGeometry)
     header: `// Tiles of ${threads_y * THREAD_ROWS} activation rows by ${threads_x * MAX_TAPS} weight rows, ${STEP} deep.`,
     workgroup: threads_x * threads_y,
     tileRows: threads_y * THREAD_ROWS,
-    cell: { name: "input_tile[0]", type: "vec4" },
+    cell: { name: "input_tile[0]", of: (value) => `vec4(f32(${value}))` },
     tiles: kernel.sections.map((_, index) => sectionTile(shader, kernel, index, geometry)),
   });
 }

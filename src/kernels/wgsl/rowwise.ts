@@ -1,10 +1,10 @@
 import { reduceIdentity } from "../../graph/scalar.js";
-import { code, powerOfTwoAtLeast } from "../code.js";
+import { code, type Lines, powerOfTwoAtLeast } from "../code.js";
 import type { MapKernel, ReduceKernel } from "../kernel.js";
 import { combineFunction } from "./combine.js";
 import { maximum } from "./floats.js";
 import { evaluate, runBody } from "./scalar.js";
-import { floatLiteral, Shader, type WgslKernel } from "./shader.js";
+import { eachOfTeam, floatLiteral, Shader, type WgslKernel } from "./shader.js";
 
 const MAP_WORKGROUP = 64;
 
@@ -27,7 +27,12 @@ export function reduceShader(kernel: ReduceKernel): WgslKernel {
   const shader = new Shader(kernel);
   const team = Math.min(kernel.threadsPerRow, powerOfTwoAtLeast(columns));
   const workgroup = Math.max(kernel.threadsPerRow, 8);
-  const eachColumn = `for (var column = lane; column < end; column += ${team})`;
+  // A thread past the last row has no columns, but must still reach every barrier.
+  const eachColumn = (work: Lines): Lines => [
+    "if (row < rows) {",
+    eachOfTeam("column", "lane", team, columns, work),
+    "}",
+  ];
 
   const reductions = body.code.map((instruction, id) => {
     if (instruction.op !== "reduce") return undefined;
@@ -36,21 +41,14 @@ export function reduceShader(kernel: ReduceKernel): WgslKernel {
     const combine = combineFunction(shader, { name: `team_${kind}`, type: "f32", merge }, team, workgroup);
     return code`
       var part${id} = ${floatLiteral(reduceIdentity(kind))};
-      ${eachColumn} {
-        ${evaluate(shader, body.code, args)}
-        part${id} = ${merge(`part${id}`, `v${args[0]}`)};
-      }
+      ${eachColumn([evaluate(shader, body.code, args), `part${id} = ${merge(`part${id}`, `v${args[0]}`)};`])}
       let v${id} = ${combine}(part${id}, thread);`;
   });
   const main = code`
     let row = group * ${workgroup / team} + thread / ${team};
     let lane = thread % ${team};
-    // A thread past the last row has no columns, but must still reach every barrier.
-    let end = select(0, ${columns}, row < rows);
     ${reductions}
-    ${perRow ? "if (lane == 0 && row < rows)" : eachColumn} {
-      ${runBody(shader, body)}
-    }`;
+    ${perRow ? ["if (lane == 0 && row < rows) {", runBody(shader, body), "}"] : eachColumn(runBody(shader, body))}`;
   return shader.finish(
     `// ${team} threads share a row of ${columns}, with one pass for each reduction.`,
     workgroup,

@@ -6,12 +6,12 @@ import { evaluate, runBody } from "./scalar.js";
 import { Shader, type WgslKernel } from "./shader.js";
 
 /**
- * What both linear kernels share: the epilogue slot, and how workgroups are dealt out to sections and row tiles. For
+ * What all linear kernels share: the epilogue slot, and how workgroups are dealt out to sections and row tiles. For
  * experts, the rows that a section sees are places in the sorted order of pairs, and `rows` is the end of one run.
  */
 
 export function linearShaderOf(kernel: LinearKernel): Shader {
-  return new Shader(kernel, [kernel.input, ...weightOperands(kernel)]);
+  return new Shader(kernel, [kernel.input, kernel.staged ?? kernel.input, ...weightOperands(kernel)]);
 }
 
 /** `count`, in a form that is no constant. A driver would unroll the loop over depth whole, and take seconds to compile it. */
@@ -92,8 +92,8 @@ interface LinearLayout {
   readonly workgroup: number;
   readonly tileRows: number;
   readonly tiles: readonly SectionTile[];
-  /** For sections that have barriers: a piece of their workgroup memory, which is free between them. */
-  readonly cell?: { readonly name: string; readonly type: "f32" | "vec4" };
+  /** For sections that have barriers: a piece of their workgroup memory, which is free between them, and how an i32 is put in it. */
+  readonly cell?: { readonly name: string; of(value: string): string };
 }
 
 /** A workgroup takes one run of pairs, a tile at a time. Barriers need a count that the compiler knows to be uniform. */
@@ -111,7 +111,7 @@ function eachTileOfRun(
     expert = ${field("expert")} - ${first};
     let start = ${field("start")};
     let own = select(0, ${field("end")} - start, ${shader.operands.some(({ stride }) => stride) ? "true" : `expert >= 0 && expert < ${held}`});
-    ${cell && `if (thread == 0) { ${cell.name} = ${cell.type}(f32(own)); }`}
+    ${cell && `if (thread == 0) { ${cell.name} = ${cell.of("own")}; }`}
     let count = ${cell ? `i32(vec4(workgroupUniformLoad(&${cell.name})).x)` : "own"};
     for (var done = 0; done < count; done += ${tileRows}) {
       let first_row = start + done;

@@ -11,6 +11,28 @@ export interface WgslKernel {
 /** The workgroup memory that WebGPU guarantees. Generators shrink a geometry until it fits. */
 export const WORKGROUP_BYTES = 16384;
 
+/** A quotient of an index, which is never negative. A signed division takes several instructions more. */
+export function over(index: string, divisor: number): string {
+  return divisor === 1 ? `(${index})` : `i32(u32(${index}) / ${divisor}u)`;
+}
+
+/** The remainder, likewise. */
+export function modulo(index: string, divisor: number): string {
+  return `i32(u32(${index}) % ${divisor}u)`;
+}
+
+/**
+ * Runs `body` for `name` = lane, lane + team, ... below `count`. Dawn guards a loop that does not count in ones against
+ * never ending, and a driver cannot unroll it then, so that each load waits for the one before.
+ */
+export function eachOfTeam(name: string, lane: string, team: number, count: number, body: Lines): Lines {
+  return code`
+    for (var turn = 0; turn < ${Math.ceil(count / team)}; turn++) {
+      let ${name} = turn * ${team} + ${lane};
+      ${count % team === 0 ? body : [`if (${name} < ${count}) {`, body, "}"]}
+    }`;
+}
+
 export function floatLiteral(value: number): string {
   // Nine digits name an f32 exactly, but those of the largest round up past it, which WGSL refuses.
   const text =
@@ -18,31 +40,50 @@ export function floatLiteral(value: number): string {
   return value < 0 ? `(${text}f)` : `${text}f`;
 }
 
+type Extension = "f16" | "subgroups" | "chromium_experimental_subgroup_matrix";
+
+/** An operand that starts `shift` vectors later, which is an expression. */
+type ShiftedOperand = Operand & { readonly shift?: string };
+
+/**
+ * WGSL does not say which threads share a subgroup. So threads are numbered anew, subgroup by subgroup. Which subgroup
+ * comes first changes no result, since a thread's number alone decides its work.
+ */
+const THREAD_BY_SUBGROUP = code`
+  var subgroup_number = 0u;
+  if (subgroup_lane == 0u) { subgroup_number = atomicAdd(&subgroups_seen, 1u); }
+  let thread = i32(subgroupBroadcastFirst(subgroup_number) * subgroup + subgroup_lane);`;
+
 /**
  * One WGSL module under construction. Every binding is an array of words, or of vectors of four, and values are cast
  * from those. So one binding can hold several formats, and f16 data needs no `shader-f16`.
  */
 export class Shader {
-  readonly operands: readonly Operand[];
+  readonly operands: ShiftedOperand[];
   readonly #kernel: KernelDescription;
   readonly #wide: ReadonlySet<number>;
   readonly #declarations = new Map<string, Lines>();
-  readonly #extensions = new Set<string>();
+  readonly #extensions = new Set<Extension>();
 
-  /** `wideOperands` are read 16 bytes at a time. They are never written, since a write to a vector's part may race. */
+  /** `wideOperands` are read or written 16 bytes at a time. A write to a part of a vector may race. */
   constructor(kernel: KernelDescription, wideOperands: readonly number[] = []) {
     this.#kernel = kernel;
-    this.operands = kernel.operands;
+    this.operands = [...kernel.operands];
     this.#wide = new Set(wideOperands.map((operand) => kernel.operands[operand].binding));
   }
 
-  /** With `subgroups`, the main function also sees `subgroup`, which is their size. */
-  enable(extension: "f16" | "subgroups"): void {
+  /** The main function then also sees `subgroup`: with `subgroups` their size, and with matrices the thread's subgroup's number. */
+  enable(extension: Extension): void {
     this.#extensions.add(extension);
   }
 
-  has(extension: "f16" | "subgroups"): boolean {
+  has(extension: Extension): boolean {
     return this.#extensions.has(extension);
+  }
+
+  /** A new operand, like `operand` but `shift` vectors on. Only code that has the expression's names in scope can read it. */
+  shifted(operand: number, shift: string): number {
+    return this.operands.push({ ...this.operands[operand], shift }) - 1;
   }
 
   /** Adds a function or variable to the module, unless it is there already. */
@@ -66,9 +107,13 @@ export class Shader {
   }
 
   #indexOf(operand: number, index: string, offset: number, unitBytes: number): string {
-    const { offset: start, stride } = this.operands[operand];
-    const at = start + offset === 0 ? index : `${(start + offset) / unitBytes} + ${index}`;
-    return stride ? `expert * ${stride / unitBytes} + ${at}` : at;
+    const { offset: start, stride, shift } = this.operands[operand];
+    const terms = [
+      stride && `expert * ${stride / unitBytes}`,
+      shift && `${shift} * ${16 / unitBytes}`,
+      (start + offset) / unitBytes,
+    ];
+    return [...terms.filter(Boolean), index].join(" + ");
   }
 
   /** `body` sees `group` (the workgroup's number), `thread` (within it) and `rows`. */
@@ -78,6 +123,8 @@ export class Shader {
       const type = this.#wide.has(binding) ? "vec4<u32>" : "u32";
       return `@group(0) @binding(${binding + 1}) var<storage, ${isWritable ? "read_write" : "read"}> buffer${binding}: array<${type}>;`;
     });
+    const hasMatrices = this.has("chromium_experimental_subgroup_matrix");
+    const shuffles = this.has("subgroups") && !hasMatrices;
     const source = code`
       // ${name}
       ${header}
@@ -85,12 +132,14 @@ export class Shader {
       @group(0) @binding(0) var<uniform> dims: vec4<i32>;
       ${bindings}
       ${[...this.#declarations.values()]}
+      ${shuffles && "var<workgroup> subgroups_seen: atomic<u32>;"}
       @compute @workgroup_size(${workgroup})
       fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>,
-              ${this.has("subgroups") && "@builtin(subgroup_size) subgroup: u32,"}
+              ${shuffles && "@builtin(subgroup_size) subgroup: u32, @builtin(subgroup_invocation_id) subgroup_lane: u32,"}
+              ${hasMatrices && "@builtin(subgroup_id) subgroup: u32,"}
               @builtin(local_invocation_index) local: u32) {
         let group = i32(id.y * grid.x + id.x);
-        let thread = i32(local);
+        ${shuffles ? THREAD_BY_SUBGROUP : "let thread = i32(local);"}
         let rows = ${rows.runtime ? `dims[${rows.runtime.dim}] * ${rows.runtime.factor}` : rows.bound};
         ${body}
       }`;

@@ -40,8 +40,7 @@ export function readInput(
   const quads = values.map((_, quad) => `${name}_${quad}`);
   return {
     lines: [
-      `let ${place} = ${placeFunction(shader, window)}(${row}, ${chunk} / ${perPlace});`,
-      read.lines,
+      [`let ${place} = ${placeFunction(shader, window)}(${row}, ${chunk} / ${perPlace});`, read.lines],
       values.map((value, quad) => `let ${quads[quad]} = select(vec4(0.0), ${value}, ${place} >= 0);`),
     ],
     spans: [{ quads }],

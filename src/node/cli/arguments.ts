@@ -1,5 +1,7 @@
 import { type Command, InvalidArgumentError } from "commander";
 import { BYTE_SIZE_RULE, parseByteSize } from "../../host/byte-size.js";
+import { suggest } from "../../host/text.js";
+import { EXAMPLE_SELECTORS, isSelector } from "../../plan/device-names.js";
 
 /** How the values of flags are read. */
 
@@ -51,4 +53,9 @@ export function refuseRepeats(command: Command): void {
         command.error(`error: option '${option.flags}' takes one value, and was given more than once`);
     });
   }
+}
+
+export function selector(text: string): string {
+  if (!isSelector(text)) throw new InvalidArgumentError(`That is no device; ${suggest(text, EXAMPLE_SELECTORS)}`);
+  return text;
 }

@@ -1,9 +1,8 @@
-import { deviceName, findDevice, type Profile } from "../../host/profile.js";
-import { formatBytes } from "../../host/text.js";
+import { deviceName } from "../../host/profile.js";
 import { thisMachine } from "../../validate/machine.js";
 import { Chooser } from "../../validate/policy.js";
 import { nodeHost } from "../host.js";
-import { ProfileFile } from "./profile-file.js";
+import { saveReported } from "./profile-file.js";
 import { printJson } from "./terminal.js";
 
 interface DevicesFlags {
@@ -12,39 +11,11 @@ interface DevicesFlags {
   readonly memory?: number;
 }
 
-/** It owns what a device reports of itself. Geometries, memory and other devices are the user's. */
-async function save(path: string, machine: Profile, memory: number | undefined): Promise<void> {
-  const file = await ProfileFile.open(path, machine);
-  for (const device of machine.devices) {
-    const { description, capabilities, features, threads, limits } = device;
-    const reported = {
-      description,
-      capabilities,
-      features,
-      threads,
-      ...(memory !== undefined && { memory_bytes: memory }),
-    };
-    const limitNames = Object.keys({ ...findDevice(file.profile, device)?.limits, ...limits });
-    file.set(device, [
-      ...Object.entries(reported).map(([key, value]): [string[], unknown] => [[key], value]),
-      ...limitNames.map((name): [string[], unknown] => [["limits", name], limits[name]]),
-    ]);
-  }
-  await file.save();
-  const { devices, host_memory_bytes: stated } = file.profile;
-  for (const device of devices.filter((own) => !findDevice(machine, own)))
-    console.error(`${path} keeps ${deviceName(device)}, which this machine lacks`);
-  if (stated !== machine.host_memory_bytes)
-    console.error(
-      `${path} keeps its host memory of ${formatBytes(stated)}, and this machine has ${formatBytes(machine.host_memory_bytes)}`,
-    );
-}
-
 export async function devicesCommand({ json, saveProfile, memory }: DevicesFlags): Promise<void> {
   const machine = await thisMachine(nodeHost, [{ backend: "auto" }]);
   const devices = machine.profile.devices.map((device) => ({ ...device, memory_bytes: memory ?? device.memory_bytes }));
   const profile = { ...machine.profile, devices };
-  if (saveProfile !== undefined) await save(saveProfile, profile, memory);
+  if (saveProfile !== undefined) await saveReported(saveProfile, profile, memory);
   const unusable = machine.absences ?? [];
   if (json) {
     const listed = [

@@ -1,6 +1,6 @@
 import type { Ceilings } from "../../engine/tuning/ceilings.js";
 import type { KernelFigures } from "../../engine/tuning/kernel-profile.js";
-import { PHASES } from "../../host/profile.js";
+import { PHASES } from "../../host/geometry.js";
 
 const billions = (value: number): string => (value / 1e9).toFixed(1);
 const percent = (share: number): string => `${Math.round(100 * share)}%`;

@@ -3,7 +3,7 @@ import { Command, Option } from "commander";
 import { watchInputs } from "../inputs.js";
 import { launcher } from "../mpi/launcher.js";
 import { VERSION } from "../package.js";
-import { count, number, refuseRepeats, repeated, size, tokenList, upTo } from "./arguments.js";
+import { count, number, refuseRepeats, repeated, selector, size, tokenList, upTo } from "./arguments.js";
 import { runReporting } from "./report.js";
 
 const RANKED_COMMANDS = ["generate", "chat", "run", "bench", "tune", "perplexity", "replay", "serve", "embed"];
@@ -193,7 +193,7 @@ function buildProgram(): Command {
     .description("run a record again, and compare")
     .argument("<record>", "a file from --record or --record-dir")
     .option("--model <model>", "where the model's files are now")
-    .option("--device <backend/device>", "run there, in place of the record's device")
+    .option("--device <backend/device>", "run there, in place of the record's device", selector)
     .option("--json", "print one JSON document")
     .action(async (path, flags) => (await import("./replay.js")).replayCommand(path, flags));
 
@@ -207,6 +207,18 @@ function buildProgram(): Command {
       "write the profile, for validating plans elsewhere; one that exists keeps what you stated in it",
     )
     .action(async (flags) => (await import("./devices.js")).devicesCommand(flags));
+
+  program
+    .command("doctor")
+    .description("check every kernel against the reference on this machine, and measure how fast its devices are")
+    .option(
+      "--device <backend/device>",
+      "only this one; by default every GPU, or a software adapter, and the cpu",
+      selector,
+    )
+    .option("--json", "print one JSON document, which is fit to attach to a bug")
+    .option("--save-profile <file>", "write the profile with the rates; one that exists keeps what you stated in it")
+    .action(async (flags) => (await import("./doctor.js")).doctorCommand(flags));
   program.commands.forEach(refuseRepeats);
   return program;
 }

@@ -1,7 +1,7 @@
 import { isDeepStrictEqual } from "node:util";
 import { applyEdits, type JSONPath, modify } from "jsonc-parser";
-import { type DeviceProfile, deviceName, type Profile } from "../../host/profile.js";
-import { decodeText } from "../../host/text.js";
+import { type DeviceProfile, deviceName, findDevice, type Profile } from "../../host/profile.js";
+import { decodeText, formatBytes } from "../../host/text.js";
 import { readProfileFile } from "../../plan/files.js";
 import { valueAt } from "../../plan/issues.js";
 import { MAX_PLAN_BYTES } from "../../plan/source.js";
@@ -56,4 +56,34 @@ export class ProfileFile {
     const formattingOptions = { insertSpaces: indent[0] === " ", tabSize: indent.length };
     this.#text = applyEdits(this.#text, modify(this.#text, path, value, { formattingOptions }));
   }
+}
+
+/** Saves what each device reports of itself, and any rates just measured. Geometries, memory and other devices are the user's. */
+export async function saveReported(path: string, machine: Profile, memory?: number): Promise<void> {
+  const file = await ProfileFile.open(path, machine);
+  for (const device of machine.devices) {
+    const { description, capabilities, features, threads, limits, subgroup_matrix, rates } = device;
+    const reported = {
+      description,
+      capabilities,
+      features,
+      threads,
+      subgroup_matrix,
+      ...(rates && { rates }),
+      ...(memory !== undefined && { memory_bytes: memory }),
+    };
+    const limitNames = Object.keys({ ...findDevice(file.profile, device)?.limits, ...limits });
+    file.set(device, [
+      ...Object.entries(reported).map(([key, value]): [string[], unknown] => [[key], value]),
+      ...limitNames.map((name): [string[], unknown] => [["limits", name], limits[name]]),
+    ]);
+  }
+  await file.save();
+  const { devices, host_memory_bytes: stated } = file.profile;
+  for (const device of devices.filter((own) => !findDevice(machine, own)))
+    console.error(`${path} keeps ${deviceName(device)}, which this machine lacks`);
+  if (stated !== machine.host_memory_bytes)
+    console.error(
+      `${path} keeps its host memory of ${formatBytes(stated)}, and this machine has ${formatBytes(machine.host_memory_bytes)}`,
+    );
 }

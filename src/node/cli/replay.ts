@@ -2,10 +2,10 @@ import { isGraphRecord, parseGraphRecord, replayGraph } from "../../engine/recor
 import type { ReplayOptions } from "../../engine/record/reopen.js";
 import { type ReplayReport, replay } from "../../engine/record/replay.js";
 import { MAX_RECORD_BYTES, parseRecord } from "../../engine/record/schema.js";
-import { printable, quote, suggest } from "../../host/text.js";
-import { EXAMPLE_SELECTORS, exampleDevices, isSelector } from "../../plan/device-names.js";
+import { printable } from "../../host/text.js";
+import { exampleDevices } from "../../plan/device-names.js";
 import { nodeHost } from "../host.js";
-import { EXIT, printJson, StatusLine, UsageError } from "./terminal.js";
+import { EXIT, printJson, StatusLine } from "./terminal.js";
 
 interface ReplayFlags {
   readonly model?: string;
@@ -51,8 +51,6 @@ async function replayEither(
 }
 
 export async function replayCommand(path: string, { model, device: selector, json }: ReplayFlags): Promise<void> {
-  if (selector !== undefined && !isSelector(selector))
-    throw new UsageError(`--device ${quote(selector)} is no device; ${suggest(selector, EXAMPLE_SELECTORS)}`);
   const [backend, name = exampleDevices(backend)[0]] = selector?.split("/") ?? [];
   const bytes = nodeHost.disk.read(path, MAX_RECORD_BYTES);
   const status = new StatusLine();

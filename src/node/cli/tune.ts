@@ -1,4 +1,4 @@
-import { multipliesRightly } from "../../engine/known-answers.js";
+import { multipliesRightly } from "../../engine/checks/known-answers.js";
 import { validateHere } from "../../engine/load.js";
 import { LOGIT_TOLERANCE, syntheticPrompt } from "../../engine/measure.js";
 import { placeModel } from "../../engine/place-model.js";
@@ -64,7 +64,7 @@ export async function tuneCommand(path: string, flags: TuneFlags): Promise<void>
         ...reporting,
         ...{ prompt, decodeSteps, runs, baseline, rebuild },
         geometries: targetOf(device.profile).geometries,
-        candidates: candidatesFor(spec),
+        candidates: candidatesFor(device.profile),
         // No geometry stops the cpu from rounding activations for packed weights, and that magnifies a change of order.
         tolerance:
           spec.backend === "cpu" && hasPackedWeights(data.weight_transformation, model.graph)

@@ -1,27 +1,58 @@
 import { type ErrorCode, messageOf, PlanrunError } from "../../../host/errors.js";
+import { SUBGROUP_MATRICES } from "../../../host/geometry.js";
 import type { Host } from "../../../host/host.js";
 import { DEFAULT_LIMITS, type DeviceProfile, deviceName, limitOf } from "../../../host/profile.js";
 import { formatBytes } from "../../../host/text.js";
 import { type Kernel, rowCount } from "../../../kernels/kernel.js";
 import { generateWgsl } from "../../../kernels/wgsl/index.js";
 import type { Region } from "../../../planner/program.js";
+import { workOf } from "../../../planner/work.js";
 import type { Backend, BufferRange, Copy, Read, SubmitOptions } from "../backend.js";
 import { MOST_TIMED_STEPS, StepTimer } from "./timer.js";
 import { COMPUTE_STAGE, MAP_READ, USAGES } from "./usage.js";
 
 const TIMESTAMPS = "timestamp-query";
 /** Enabled wherever the profile has them. */
-const USEFUL_FEATURES = [TIMESTAMPS, "subgroups", "shader-f16"];
+const USEFUL_FEATURES = [TIMESTAMPS, "subgroups", "shader-f16", SUBGROUP_MATRICES];
+
+/**
+ * The most work of one submission, in multiply-adds, with a byte of traffic as eight. A system resets a GPU whose job takes
+ * two seconds, and the slowest GPUs do this much in half a second. One dispatch is never cut.
+ */
+const MOST_SUBMITTED_WORK = 5e10;
 
 interface Pipeline {
   readonly kernel: Kernel;
   readonly pipeline: GPUComputePipeline;
   readonly layout: GPUBindGroupLayout;
   readonly workgroups: (rows: number) => number;
+  /** By the number of rows. */
+  readonly work: Map<number, number>;
 }
 
 interface BoundPipeline extends Pipeline {
   readonly group: GPUBindGroup;
+}
+
+/** Cuts steps into runs that are each short enough for one submission. There is always one run, even if it is empty. */
+function submissionsOf(steps: readonly BoundPipeline[], dims: Int32Array, most = steps.length): BoundPipeline[][] {
+  const runs: BoundPipeline[][] = [[]];
+  let total = 0;
+  for (const step of steps) {
+    const rows = rowCount(step.kernel.rows, dims);
+    if (!step.work.has(rows)) {
+      const { operations, bytes } = workOf(step.kernel, rows);
+      step.work.set(rows, operations + 8 * bytes);
+    }
+    const work = step.work.get(rows) as number;
+    if (total > 0 && (total + work > MOST_SUBMITTED_WORK || runs[runs.length - 1].length === most)) {
+      runs.push([]);
+      total = 0;
+    }
+    runs[runs.length - 1].push(step);
+    total += Math.max(work, 1);
+  }
+  return runs;
 }
 
 class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
@@ -29,6 +60,7 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
   readonly #device: GPUDevice;
   readonly #maxGroups: number;
   readonly #features: readonly string[];
+  readonly #isSoftware: boolean;
   /** Once set, every call fails with it: after a dropped command buffer, a readback would return old data. */
   #failure: PlanrunError | undefined;
 
@@ -36,6 +68,7 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
     this.#host = host;
     this.#device = device;
     this.#features = profile.features;
+    this.#isSoftware = profile.device.startsWith("software:");
     this.#maxGroups = limitOf(profile, "maxComputeWorkgroupsPerDimension");
     device.lost.then(({ reason, message }) => {
       this.#failure = new PlanrunError(
@@ -96,7 +129,7 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
         layout: device.createPipelineLayout({ bindGroupLayouts: [layout] }),
         compute: { module: device.createShaderModule({ label: kernel.name, code: source }) },
       });
-      return { kernel, pipeline, layout, workgroups };
+      return { kernel, pipeline, layout, workgroups, work: new Map() };
     });
   }
 
@@ -131,11 +164,17 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
       ends.set(buffer, Math.max(ends.get(buffer) ?? 0, offset + source.bytes));
 
     await this.#checked("device_error", "running a step", () => {
-      const encoder = this.#device.createCommandEncoder();
+      let encoder = this.#device.createCommandEncoder();
       const copy = ({ source, target }: Copy<GPUBuffer>): void =>
         void encoder.copyBufferToBuffer(source.buffer, source.offset, target.buffer, target.offset, target.bytes);
       before.forEach(copy);
-      this.#encode(encoder.beginComputePass(), steps, dims);
+      for (const [index, some] of submissionsOf(steps, dims).entries()) {
+        if (index > 0) {
+          this.#device.queue.submit([encoder.finish()]);
+          encoder = this.#device.createCommandEncoder();
+        }
+        this.#encode(encoder.beginComputePass(), some, dims);
+      }
       after.forEach(copy);
       for (const { source, buffer, offset } of staged)
         encoder.copyBufferToBuffer(source.buffer, source.offset, buffer, offset, source.bytes);
@@ -162,9 +201,8 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
   async #time(steps: readonly BoundPipeline[], dims: Int32Array, times: Float64Array): Promise<void> {
     const device = this.#device;
     const hasClock = device.features.has(TIMESTAMPS);
-    const most = hasClock ? MOST_TIMED_STEPS : 1;
-    for (let first = 0; first < steps.length; first += most) {
-      const some = steps.slice(first, first + most);
+    let first = 0;
+    for (const some of steps.length > 0 ? submissionsOf(steps, dims, hasClock ? MOST_TIMED_STEPS : 1) : []) {
       const started = performance.now();
       await this.#checked("device_error", "timing a step", () => {
         const encoder = device.createCommandEncoder();
@@ -176,12 +214,14 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
         return timer?.read(times.subarray(first, first + some.length)) ?? device.queue.onSubmittedWorkDone();
       });
       if (!hasClock) times[first] = performance.now() - started;
+      first += some.length;
     }
   }
 
   #encode(pass: GPUComputePassEncoder, steps: readonly BoundPipeline[], dims: Int32Array): void {
     for (const { kernel, pipeline, group, workgroups } of steps) {
       const count = workgroups(rowCount(kernel.rows, dims));
+      if (count === 0) continue;
       const layers = Math.ceil(count / this.#maxGroups);
       pass.setPipeline(pipeline);
       pass.setBindGroup(0, group);
@@ -198,7 +238,7 @@ class WebGpuBackend implements Backend<GPUBuffer, Pipeline, BoundPipeline> {
     for (const filter of filters) device.pushErrorScope(filter);
     const result = (async () => work())();
     const scopes = filters.map(() => device.popErrorScope());
-    const [outcome, ...errors] = await this.#host.awaitGpu(Promise.allSettled([result, ...scopes]));
+    const [outcome, ...errors] = await this.#host.awaitGpu(Promise.allSettled([result, ...scopes]), this.#isSoftware);
     const reported = errors.flatMap((scope) =>
       scope.status === "fulfilled" && scope.value ? [scope.value.message] : [],
     );

@@ -1,0 +1,70 @@
+import { BLOCK_CODES, type Format, isPacked, packedLayout, storedArrays, storedBytes } from "../../graph/format.js";
+import { floatToHalf } from "../../graph/half.js";
+import type { LazyParam } from "../../graph/param.js";
+
+/** Made-up operands for checks and measurements. They are the same on every run. */
+
+/** 32 bits that look random. */
+export function scrambled(index: number): number {
+  const mixed = Math.imul(index + 1, 0x9e3779b1);
+  return Math.imul(mixed ^ (mixed >>> 15), 0x85ebca6b) >>> 0;
+}
+
+/** A power of two from 1 down to 1/16. Neighbours always differ, so a kernel that takes another's scale is found out. */
+export const scaleOf = (block: number): number => 2 ** -((3 * block) % 5);
+
+/**
+ * Values between -1 and 1 that rounding to 8 bits or to f16 keeps exactly: each block of 32 has its own scale, and its greatest
+ * level. So every path should give the same products, and a tight tolerance holds for all.
+ */
+export function exactValues(count: number, seed = 0): Float32Array {
+  return new Float32Array(count).map((_, at) => {
+    const level = at % BLOCK_CODES === 0 ? 127 : ((scrambled(at + seed * 1000003) >>> 8) % 255) - 127;
+    return (scaleOf(Math.floor(at / BLOCK_CODES)) * level) / 128;
+  });
+}
+
+function weightBytes(format: Format, rows: number, columns: number, size: number, seed: number): Uint8Array {
+  const words = new Uint32Array(storedBytes({ format, rows, columns }) / 4).map((_, at) =>
+    scrambled(at + seed * 1000003),
+  );
+  const bytes = new Uint8Array(words.buffer);
+  const signed = (at: number): number => (size * scaleOf(at) * ((scrambled(at + seed) >>> 24) - 127.5)) / 128;
+  if (!isPacked(format)) {
+    const values = new Float32Array(rows * columns).map((_, at) => signed(at));
+    const bits = new Uint32Array(values.buffer);
+    const halves = new Uint16Array(words.buffer, 0, values.length);
+    if (format === "f32") words.set(bits);
+    else for (const at of halves.keys()) halves[at] = format === "f16" ? floatToHalf(values[at]) : bits[at] >>> 16;
+    return bytes;
+  }
+  const { scales } = packedLayout(format, rows, columns);
+  const groups = (rows * columns) / format.groupSize;
+  const reach = Math.max(...(format.codeTable ?? [2 ** format.bits]));
+  if (format.powerScales) {
+    for (let group = 0; group < groups; group++)
+      bytes[scales.offset + group] = 128 + Math.log2((size * scaleOf(group)) / reach);
+    return bytes;
+  }
+  const perGroup = format.bias ? 2 : 1;
+  const halves = new Uint16Array(words.buffer, scales.offset, groups * perGroup);
+  for (const at of halves.keys())
+    halves[at] = floatToHalf(signed(at) / (at % perGroup === 0 ? reach : 1) / (format.subGroupSize ? 128 : 1));
+  return bytes;
+}
+
+/** A matrix with every code that its format has, whose weights reach about `size`, and whose groups' scales differ. */
+export function madeUpWeight(format: Format, rows: number, columns: number, size = 1, seed = 0): LazyParam {
+  const bytes = weightBytes(format, rows, columns, size, seed);
+  const arrays = storedArrays({ format, rows, columns });
+  return {
+    format,
+    shape: [rows, columns],
+    async read(first, count, target) {
+      for (const [index, { offset, rowBytes }] of storedArrays({ format, rows: count, columns }).entries()) {
+        const start = arrays[index].offset + first * rowBytes;
+        target.set(bytes.subarray(start, start + count * rowBytes), offset);
+      }
+    },
+  };
+}
