@@ -1,6 +1,6 @@
 // The benchmark's models: random Llamas with the shapes and tensor types of real ones, written on first use.
 import { existsSync } from "node:fs";
-import { open } from "node:fs/promises";
+import { open, truncate, writeFile } from "node:fs/promises";
 import { fileURLToPath } from "node:url";
 import { floatToHalf } from "../dist/graph/half.js";
 import { replaceAtomically } from "../dist/node/files.js";
@@ -87,9 +87,8 @@ function norm(name, length) {
   return { name: `${name}.weight`, shape: [length], type: "F32", bytes: Buffer.from(values.buffer) };
 }
 
-function tensorsOf(model, typeOf) {
+function tensorsOf(model, typeOf, matrixOf) {
   const { layers, hidden, mlp, heads, kvHeads, vocabulary, tied } = model;
-  const runs = new Map();
   const keys = (kvHeads * hidden) / heads;
   const shapes = {
     attn_q: [hidden, hidden],
@@ -102,10 +101,14 @@ function tensorsOf(model, typeOf) {
   };
   const inLayer = (_, layer) => [
     ...["attn_norm", "ffn_norm"].map((use) => norm(`blk.${layer}.${use}`, hidden)),
-    ...Object.entries(shapes).map(([use, shape]) => matrix(runs, `blk.${layer}.${use}`, typeOf(use, layer, model), ...shape)),
+    ...Object.entries(shapes).map(([use, shape]) =>
+      matrixOf(`blk.${layer}.${use}`, typeOf(use, layer, model), ...shape),
+    ),
   ];
   return [
-    ...["token_embd", ...(tied ? [] : ["output"])].map((use) => matrix(runs, use, typeOf(use, 0, model), vocabulary, hidden)),
+    ...["token_embd", ...(tied ? [] : ["output"])].map((use) =>
+      matrixOf(use, typeOf(use, 0, model), vocabulary, hidden),
+    ),
     ...Array.from({ length: layers }, inLayer).flat(),
     norm("output_norm", hidden),
   ];
@@ -142,8 +145,29 @@ export async function benchModel(name) {
   if (existsSync(path)) return path;
   await replaceAtomically(path, async (temporary) => {
     const file = await open(temporary, "w");
-    for (const piece of ggufPieces(metadataOf(shape), tensorsOf(shape, typeOf))) await file.writev([piece]);
+    for (const piece of ggufPieces(metadataOf(shape), tensorsOf(shape, typeOf, matrix.bind(undefined, new Map()))))
+      await file.writev([piece]);
     await file.close();
   });
   return path;
+}
+
+/** Writes a model's real header, and a hole where its weights would be. That is enough to plan it. */
+export async function writeHollowModel(name, path) {
+  const [shape, typeOf] = MODELS[name];
+  const hollow = (use, type, rows, columns) => {
+    const [values, blockBytes] = BLOCKS[type];
+    return {
+      name: `${use}.weight`,
+      shape: [rows, columns],
+      type,
+      bytes: { length: (rows * columns * blockBytes) / values },
+    };
+  };
+  const pieces = ggufPieces(metadataOf(shape), tensorsOf(shape, typeOf, hollow));
+  await writeFile(path, pieces[0]);
+  await truncate(
+    path,
+    pieces.reduce((bytes, { length }) => bytes + length, 0),
+  );
 }

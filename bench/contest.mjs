@@ -1,0 +1,61 @@
+// Runs planrun and a peer in turn on the same GGUF file, each round in fresh processes.
+import { execFileSync } from "node:child_process";
+import { fileURLToPath } from "node:url";
+import { median } from "../dist/engine/measure.js";
+import { benchModel } from "./models.mjs";
+
+const FIGURES = {
+  "Decode, tokens/s": (run) => run.decode,
+  "Prefill, tokens/s": (run) => run.prefill,
+  "Decode at depth 2,048, tokens/s": (run) => run.deepDecode,
+  "Share of decode speed kept there": (run) => run.deepDecode / run.decode,
+  "Prefill of 2,048, tokens/s": (run) => run.deepPrefill,
+  "Start to first token, ms": (run) => run.firstToken,
+  "Peak memory of the process, MiB": (run) => run.peak,
+};
+
+/** Without the first, llama.cpp passes over a software device; without the second, it stalls on one. */
+const ON_SOFTWARE = { GGML_VK_VISIBLE_DEVICES: "0", GGML_VK_DISABLE_COOPMAT: "1" };
+
+/** Each figure has both engines' values by round, and the median of each round's ratio. */
+export async function runContest({ device, model, peer, depth, rounds: length }, environment = {}) {
+  const args = [await benchModel(model), device, String(depth)];
+  const env = { ...process.env, ...(device === "lavapipe" && ON_SOFTWARE), ...environment };
+  const run = (engine) => {
+    const script = fileURLToPath(new URL(`engines/${engine}.mjs`, import.meta.url));
+    return JSON.parse(execFileSync(process.execPath, [script, ...args], { env }));
+  };
+  const rounds = Array.from({ length }, () => [run("planrun"), run(peer)]);
+  const figures = Object.entries(FIGURES).map(([name, figure]) => {
+    const [own, theirs] = [0, 1].map((side) => rounds.map((round) => figure(round[side])));
+    return { name, own, theirs, ratio: median(own.map((value, round) => value / theirs[round])) };
+  });
+  // A random model's likeliest tokens are close together, and each engine rounds activations in its own way.
+  const [own, theirs] = rounds[0];
+  if (!own.likeliest.includes(theirs.tokens[0]))
+    throw new Error(
+      "the peer's first token is not among planrun's three likeliest, so they are not doing the same work",
+    );
+  const parting = own.tokens.findIndex((token, index) => token !== theirs.tokens[index]);
+  const tokens = own.tokens.length;
+  return {
+    peer,
+    figures: figures.filter(({ ratio }) => Number.isFinite(ratio)),
+    tokens,
+    agreeing: parting < 0 ? tokens : parting,
+  };
+}
+
+const rounded = (value) => value.toLocaleString("en", { maximumSignificantDigits: 3 });
+const spread = (values) =>
+  `${rounded(median(values))} (${rounded(Math.min(...values))} to ${rounded(Math.max(...values))})`;
+
+export function contestTable({ peer, figures, tokens, agreeing }) {
+  return [
+    `| | planrun | ${peer} | Ratio |\n|---|--:|--:|--:|`,
+    ...figures.map(
+      ({ name, own, theirs, ratio }) => `| ${name} | ${spread(own)} | ${spread(theirs)} | ${ratio.toFixed(2)} |`,
+    ),
+    `\nThe first ${agreeing} of ${tokens} greedy tokens agree.`,
+  ].join("\n");
+}
