@@ -18,12 +18,12 @@ const QUICK_DRIVER = { GALLIVM_PERF: "nopt", MESA_SHADER_CACHE_DIR: resolve("nod
 const SCALED = [
   "tests/{kernels,property}/*.test.ts",
   "tests/gguf/files.test.ts",
-  "tests/{batching,data-parallel,drafting,families,gradients,hardware-paths,models,not-finite,onnx,pin,pipelines,ranks,replay,server,training}.test.ts",
+  "tests/{batching,data-parallel,drafting,families,gradients,hardware-paths,models,not-finite,onnx,pin,pipelines,prefix-cache,ranks,replay,server,training}.test.ts",
 ];
 
 // These would take the quick tests past five minutes on two busy cores.
 const WIDE = [
-  "tests/property/{decode,plans,residency}.test.ts",
+  "tests/property/{decode,plans,residency,scheduler}.test.ts",
   "tests/{data-parallel,dispose,examples,hardware-paths,not-finite,pin,training,tuning}.test.ts",
   "tests/{drafting,files,ranks,replay,residency,tokenizers}.test.ts",
 ];

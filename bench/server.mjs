@@ -15,7 +15,7 @@ let seed = 0;
 const freshPrompt = (length) => Array.from({ length }, (_, at) => 300 + ((at === 0 ? ++seed : 7 * at) % 5000));
 
 console.log(
-  "| Model | One client, tokens/s | Eight | Gain | Of prefill's multiply-add rate | First token, ms | Prefix reused | Gain |\n|---|--:|--:|--:|--:|--:|--:|--:|",
+  "| Model | One client, tokens/s | Eight | Gain | Of prefill's multiply-add rate | First token, ms | Prefix reused | Gain | Eight at once, ms | Prefix tokens that they prefilled |\n|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|",
 );
 for (const [name, model] of [
   ["135M Q4_0", await benchModel("135M-Q4_0")],
@@ -32,13 +32,15 @@ for (const [name, model] of [
     }),
   );
   const { client, stop } = await serve(plan);
-  const seconds = async (prompts, max_tokens) => {
-    const started = performance.now();
-    await Promise.all(
+  const complete = (prompts, max_tokens) =>
+    Promise.all(
       prompts.map((prompt) =>
         client.completions.create({ model, prompt, max_tokens, temperature: 0, ignore_eos: true }),
       ),
     );
+  const seconds = async (prompts, max_tokens) => {
+    const started = performance.now();
+    await complete(prompts, max_tokens);
     return (performance.now() - started) / 1000;
   };
   const rate = async (clients) =>
@@ -56,7 +58,25 @@ for (const [name, model] of [
       await seconds([[...prefix, ...freshPrompt(10)]], 1),
       await seconds([[...prefix, ...freshPrompt(10)]], 1),
     ];
-    rounds.push([one, many, many / one, (HEAD_FACTOR * many) / prefill, 1000 * cold, 1000 * warm, cold / warm]);
+    const [shared, started] = [freshPrompt(PREFIX), performance.now()];
+    const answers = await complete(
+      Array.from({ length: CLIENTS }, () => [...shared, ...freshPrompt(10)]),
+      1,
+    );
+    const together = [
+      performance.now() - started,
+      answers.reduce((sum, { usage }) => sum + PREFIX - usage.prompt_tokens_details.cached_tokens, 0),
+    ];
+    rounds.push([
+      one,
+      many,
+      many / one,
+      (HEAD_FACTOR * many) / prefill,
+      1000 * cold,
+      1000 * warm,
+      cold / warm,
+      ...together,
+    ]);
   }
   console.log(
     `| ${name} | ${rounds[0].map((_, column) => median(rounds.map((round) => round[column])).toFixed(2)).join(" | ")} |`,

@@ -2,6 +2,7 @@ import { type Kernel, rowCount } from "../kernels/kernel.js";
 import { type Program, type Range, type Segment, type Step, stepsOf, type Variant } from "../planner/program.js";
 import type { Read, SubmitOptions } from "./backends/backend.js";
 import type { Device } from "./device.js";
+import { StateEditor } from "./kv/state-editor.js";
 import { DIMS_RANGE, Pass, type Results, type RunRequest } from "./pass.js";
 import type { Peers } from "./ranks/exchange.js";
 import { RegionSet } from "./region-set.js";
@@ -52,6 +53,7 @@ export class Executor {
   readonly #device: Device;
   readonly #store: WeightStore;
   readonly #regions: RegionSet;
+  readonly #editor: StateEditor;
   readonly #capacity: number;
   readonly #peers: Peers | undefined;
   readonly #compiled = new Map<Variant, { readonly kernels: readonly Kernel[]; readonly ready: Promise<void> }>();
@@ -69,6 +71,7 @@ export class Executor {
     this.program = program;
     this.#store = store;
     this.#regions = regions;
+    this.#editor = new StateEditor(device, regions, program);
     this.#capacity = capacity;
     this.#peers = peers;
   }
@@ -109,6 +112,8 @@ export class Executor {
         new Pass(variant, request, this.#regions, requests.length > 1 ? variant.carry?.[index] : undefined),
     );
     await this.#prepare(variant);
+    const edits = requests.flatMap((request) => request.edits ?? []);
+    if (edits.length > 0) await this.#editor.apply(edits.filter(({ kind }) => kind !== "save"));
     const stages = stagesOf(variant);
     for (const [index, { unit, live, segments }] of stages.entries()) {
       const work = async (): Promise<void> => {
@@ -128,6 +133,7 @@ export class Executor {
       };
       await (unit === undefined ? work() : (this.tiers.layers as LayerStream).withUnit(unit, work));
     }
+    if (edits.length > 0) await this.#editor.apply(edits.filter(({ kind }) => kind === "save"));
     return passes.map(({ results }) => results);
   }
 

@@ -12,7 +12,14 @@ import type { RegionSet } from "./region-set.js";
 /** Is told how long each step took. */
 export type KernelListener = (kernel: Kernel, milliseconds: number, rows: number) => void;
 
+/** A change that the host makes to a Program's state. A Program that lacks the state passes it over. */
+export type StateEdit =
+  | { readonly kind: "write"; readonly state: string; readonly firstWord: number; readonly words: Int32Array }
+  /** Copies between a sequence's unpaged state and a snapshot. A save comes after the run, and all else before it. */
+  | { readonly kind: "restore" | "save"; readonly slot: number; readonly snapshot: number };
+
 export interface RunRequest {
+  readonly edits?: readonly StateEdit[];
   readonly inputs: Readonly<Record<string, TensorArray>>;
   /** The values of the variant's run-time dims. */
   readonly dims?: Readonly<Record<string, number>>;

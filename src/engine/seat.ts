@@ -4,7 +4,7 @@ import type { Model } from "../models/model.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";
 import type { PlanData } from "../plan/schema.js";
 import { worldSize } from "../plan/structure.js";
-import { boundsOf, drafterBoundsOf, draftTokensOf, looksAhead } from "../planner/bounds.js";
+import { boundsOf, drafterBoundsOf, draftTokensOf, looksAhead, poolTokensOf } from "../planner/bounds.js";
 import { dispatchesPerToken, type Program } from "../planner/program.js";
 import { retentionOf } from "../planner/retention.js";
 import type { Candidate } from "../validate/chain.js";
@@ -12,14 +12,16 @@ import type { RankFit } from "../validate/ranks.js";
 import type { Device } from "./device.js";
 import { embeddedDrafter, externalDrafter, promptLookup } from "./drafting/drafters.js";
 import { Executor } from "./executor.js";
-import { Batcher } from "./generation/batcher.js";
 import { Sequence } from "./generation/sequence.js";
-import { type Slot, SlotPool } from "./generation/slots.js";
+import { PagePool } from "./kv/page-pool.js";
 import { type LoadedRank, loadRank, type RankUsage } from "./loaded.js";
 import { Queue } from "./queue.js";
 import { loadRanks } from "./ranks/load-ranks.js";
 import type { Teams } from "./ranks/team.js";
 import type { Runner } from "./runner.js";
+import { Batcher } from "./scheduler/batcher.js";
+import { Scheduler } from "./scheduler/scheduler.js";
+import { type Slot, SlotPool } from "./scheduler/slots.js";
 
 /** A model on one device, or on one for each rank, with its drafter. `device` is rank 0's. */
 export interface Seat {
@@ -44,10 +46,11 @@ function slotOf(
   runner: Runner,
   drafting: Runner | undefined,
   slot: number,
-): Omit<Slot, "replica"> {
+  pool: PagePool,
+): Pick<Slot, "sequence" | "drafting"> {
   const bounds = boundsOf(plan, graph);
   const options = { slot, kvFormat: plan.limits.kv_dtype };
-  const sequence = new Sequence(runner, retentionOf(graph, bounds), options);
+  const sequence = new Sequence(runner, retentionOf(graph, bounds), { ...options, pool });
   const maxTokens = draftTokensOf(plan, graph);
   if (maxTokens === 0) return { sequence };
   if (graph.predictor) {
@@ -103,14 +106,20 @@ export async function loadSeat(
   const { data } = internalsOf(plan);
   const { first, replicas, dispatches, usage, dispose } = await engage(host, plan, model, ranks, options);
   const { batch } = data.limits;
+  const { device, parts } = first;
+  const poolTokens = poolTokensOf(data, model.graph);
   const slots = replicas.flatMap((runners, replica) => {
     const turns = new Queue();
     const [runner, drafting] = runners.map((own, part) =>
       batch > 1 ? new Batcher(host, own, part > 0 && ranks[0].drafterProfile ? new Queue() : turns) : own,
     );
-    return Array.from({ length: batch }, (_, slot) => ({ replica, ...slotOf(data, model, runner, drafting, slot) }));
+    const scheduler = new Scheduler(new PagePool(poolTokens, parts[0].executor.program.snapshots?.count));
+    return Array.from({ length: batch }, (_, slot) => ({
+      replica,
+      scheduler,
+      ...slotOf(data, model, runner, drafting, slot, scheduler.pool),
+    }));
   });
-  const { device, parts } = first;
   return {
     spec,
     device,
@@ -122,7 +131,9 @@ export async function loadSeat(
     async withProgram(other, use) {
       const executor = await Executor.create(device, other, parts[0].store);
       executor.tiers = parts[0].executor.tiers;
-      return use(slotOf(data, model, executor, undefined, 0).sequence).finally(() => executor.dispose());
+      return use(slotOf(data, model, executor, undefined, 0, new PagePool(poolTokens)).sequence).finally(() =>
+        executor.dispose(),
+      );
     },
     dispose,
   };

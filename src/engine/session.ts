@@ -114,7 +114,11 @@ export class ModelSession implements Session {
 
   /** Gives `use` the device to itself, in its turn. */
   withSeat<T>(use: (seat: Seat) => Promise<T>): Promise<T> {
-    return this.#queue.addAlone(() => use(this.#placement.seat));
+    return this.#queue.addAlone(() => {
+      const { seat } = this.#placement;
+      seat.sequence.truncateFor([]);
+      return use(seat).finally(() => seat.sequence.state.release());
+    });
   }
 
   dispose(): Promise<void> {

@@ -169,6 +169,8 @@ export interface AttentionKernel extends KernelBase, Pick<AttentionAttrs, "scale
   readonly bias?: { readonly operand: number; readonly headStride: number };
   /** An operand. */
   readonly sinks?: number;
+  /** An operand: the page of each position of each sequence. */
+  readonly pages?: number;
   readonly heads: number;
   readonly kvHeads: number;
   readonly keySize: number;

@@ -166,6 +166,10 @@ const devicePolicy = strict({
 const limits = strict({
   context_tokens: optional(integer(1), "Prompt and reply together, per sequence. Default: the model's, at most 4096."),
   batch: defaulted(integer(1), 1, "Sequences generated at once."),
+  kv_pool_tokens: optional(
+    integer(1).max(2 ** 30),
+    "Tokens of KV cache that all sequences share. At least context_tokens. Default: batch times that.",
+  ),
   prefill_chunk_tokens: defaulted(integer(1), 256, "Prompt tokens in one step."),
   kv_dtype: defaulted(z.enum(["f32", "f16", "q8"]), "f16", "How keys and values are stored."),
   device_memory_bytes: optional(byteSize, "Every buffer on one device, together."),

@@ -63,6 +63,15 @@ function* rankCount({ topology, rank_devices }: Partial<PlanData>): Iterable<Fin
   }
 }
 
+/** A pool that could not hold one whole sequence would leave a long reply waiting for ever. */
+export function poolFaults(pool: number | undefined, contextTokens: number | undefined): Finding[] {
+  if (pool === undefined || contextTokens === undefined || pool >= contextTokens) return [];
+  const message = `limits.kv_pool_tokens is ${pool}, and must be at least the context of ${contextTokens} tokens`;
+  return [fault("conflict", ["limits", "kv_pool_tokens"], message, "raise it, or lower limits.context_tokens")];
+}
+
+const kvPool = ({ limits }: Partial<PlanData>): Finding[] => poolFaults(limits?.kv_pool_tokens, limits?.context_tokens);
+
 function* arenaAlignment({ compile }: Partial<PlanData>): Iterable<Finding> {
   if (compile && 2 ** Math.round(Math.log2(compile.arena_alignment)) !== compile.arena_alignment) {
     const message = `compile.arena_alignment must be a power of two, but is ${compile.arena_alignment}`;
@@ -169,6 +178,7 @@ const RULES: readonly Rule[] = [
   expertBanks,
   predictionSource,
   rankCount,
+  kvPool,
   arenaAlignment,
   fewBits,
   idleCache,

@@ -16,7 +16,7 @@ interface Extent {
 }
 
 const REMEDIES: Partial<Record<RegionKind, string>> = {
-  state: "lower limits.context_tokens",
+  state: "lower limits.context_tokens, or limits.kv_pool_tokens",
   arena: "lower limits.prefill_chunk_tokens, or the size of the inputs",
 };
 

@@ -12,6 +12,13 @@ export function contextTokensOf(plan: PlanData, model: HirModule): number {
   return plan.limits.context_tokens ?? Math.min(model.contextTokens, DEFAULT_CONTEXT_TOKENS);
 }
 
+/** The pages of the KV pool, or nothing if there is room for just one sequence, which then needs no page table. */
+export function poolTokensOf(plan: PlanData, model: HirModule): number | undefined {
+  const context = contextTokensOf(plan, model);
+  const { batch, kv_pool_tokens: tokens = batch * context } = plan.limits;
+  return model.scoring || (batch === 1 && tokens === context) ? undefined : tokens;
+}
+
 /** The most tokens of a draft that the context has room for, or 0. */
 export function draftTokensOf(plan: PlanData, model: HirModule): number {
   const { drafting } = plan;

@@ -239,9 +239,11 @@ function describeAttention(
 ): KernelSpecifics {
   const node = bound.nodes[root] as OpNode;
   const attrs = node.attrs as AttentionAttrs;
-  const [[rows, heads, keySize], [, capacity, kvHeads]] = node.inputs.map((id) => bound.shapeOf(id));
+  const shapes = node.inputs.map((id) => bound.shapeOf(id));
+  const [[rows, heads, keySize], [, , kvHeads]] = shapes;
+  const [, capacity] = optionalInputs(shapes.slice(4), attrs).pages ?? shapes[1];
   const [queries, keys, values, rowTable, ...rest] = node.inputs.map((id) => table.of(id));
-  const { bias, sinks } = optionalInputs(rest, attrs);
+  const { pages, bias, sinks } = optionalInputs(rest, attrs);
   const { scale, window, softCap, valueSize = keySize } = attrs;
   const splits = Math.min(capacity, window ?? capacity) > MOST_UNSPLIT_KEYS ? (geometry.attention.key_splits ?? 1) : 1;
   // With keys unsplit, a cpu thread needs its partial results only while it works on one row.
@@ -252,7 +254,7 @@ function describeAttention(
     rows: bound.rowsOf(root, rows),
     ports: [queries, keys, values, rowTable, table.of(root)],
     bias: bias === undefined ? undefined : { operand: bias, headStride: Number(attrs.bias === "per_head") },
-    ...{ sinks, heads, kvHeads, keySize, valueSize, capacity, scale, window, softCap, splits },
+    ...{ pages, sinks, heads, kvHeads, keySize, valueSize, capacity, scale, window, softCap, splits },
     geometry: geometry.attention,
     partials: target.stagesInputs ? table.scratch(partials, keys) : splits > 1 ? table.scratch(partials) : undefined,
   };

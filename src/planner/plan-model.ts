@@ -2,7 +2,8 @@ import type { HirModule } from "../graph/blocks/model.js";
 import { CHOICE_FIELDS } from "../graph/ops/sequence.js";
 import { type DeviceProfile, deviceName, hasOwnMemory, usableBytes } from "../host/profile.js";
 import type { PlanData } from "../plan/schema.js";
-import { boundsOf, drafterBoundsOf, draftTokensOf } from "./bounds.js";
+import { worldSize } from "../plan/structure.js";
+import { boundsOf, drafterBoundsOf, draftTokensOf, poolTokensOf } from "./bounds.js";
 import { hostBytes } from "./host-memory.js";
 import type { LoweringOptions } from "./lower/blocks.js";
 import { lowerBlocks, lowerPredictor } from "./lower/blocks.js";
@@ -10,6 +11,7 @@ import { CompilePipeline } from "./pipeline.js";
 import { linkPrograms, type Program, regionBytes } from "./program.js";
 import { planResidency, type ResidencyRequest, type Room } from "./residency/index.js";
 import { cutAtExchanges } from "./sharding/exchanges.js";
+import { withSnapshots } from "./snapshots.js";
 import { specialize } from "./specialize.js";
 import { batchedGeometries, type Target, targetOf } from "./target.js";
 import { type LirTemplate, planTemplates } from "./template.js";
@@ -42,6 +44,7 @@ export function loweringOf(plan: PlanData, model: HirModule): LoweringOptions {
   return {
     ...boundsOf(plan, model),
     sequences: limits.batch,
+    poolTokens: poolTokensOf(plan, model),
     kvFormat: limits.kv_dtype,
     inspect,
     weightFormat: weight_transformation,
@@ -85,7 +88,10 @@ function planPart(plan: PlanData, { model, device, lowering, stepRows, request }
     overrides: { routed_linear: "force_native" },
   });
   const { target, arenaAlignment } = pipeline;
-  const graphs = [lowerBlocks(model, lowering), ...(predictor ? [lowerPredictor(model, predictor, lowering)] : [])];
+  const graphs = [
+    lowerBlocks(model, lowering),
+    ...(predictor ? [lowerPredictor(model, predictor, { ...lowering, poolTokens: undefined })] : []),
+  ];
   const [whole, predicting] = planTemplates(
     graphs.map((graph) => pipeline.optimize({ stage: "mir", graph })),
     target,
@@ -146,7 +152,13 @@ function planDrafter(
   const program = planPart(plan, {
     model: model.drafter,
     device: own,
-    lowering: { ...loweringOf(plan, model), ...drafterBoundsOf(plan, model), inspect: [], cachesExperts: false },
+    lowering: {
+      ...loweringOf(plan, model),
+      ...drafterBoundsOf(plan, model),
+      inspect: [],
+      cachesExperts: false,
+      poolTokens: undefined,
+    },
     // After a draft that is accepted whole, it has that draft's last token to catch up on, and the target's.
     stepRows: 2,
     request: {
@@ -180,15 +192,21 @@ export function planModel(
   };
   const stepRows = 1 + draftTokensOf(plan, model);
   const request = { residency: plan.residency, path: ["residency"], expertCache: plan.expert_cache, room: left };
-  const program = planPart(plan, { model, device, lowering: loweringOf(plan, model), stepRows, request });
-  if (drafter) return { ...program, drafter };
-  const { needsReadback, geometries } = targetOf(device);
+  const lowering = loweringOf(plan, model);
+  const part = planPart(plan, { model, device, lowering, stepRows, request });
+  const target = targetOf(device);
   // A step in flight is one submission for one token, which is all that it reads back.
   const isPlain =
+    !drafter &&
     !model.scoring &&
     !model.shard &&
     !plan.inspect?.length &&
     stepRows * plan.limits.batch === 1 &&
-    program.variants[0].segments.length === 1;
-  return needsReadback && isPlain ? withLanes(program, geometries.steps_in_flight ?? 1) : program;
+    part.variants[0].segments.length === 1;
+  const laned = target.needsReadback && isPlain ? withLanes(part, target.geometries.steps_in_flight ?? 1) : part;
+  // Ranks would each have room for another number of snapshots, so they take none.
+  const spare =
+    worldSize(plan.topology) > 1 ? 0 : Math.min(left.device, left.shared - hostBytes(laned)) - regionBytes(laned);
+  const program = withSnapshots(laned, model, lowering, target, spare);
+  return drafter ? { ...program, drafter } : program;
 }

@@ -166,6 +166,13 @@ export interface ExpertCaching {
   }[];
 }
 
+/** Room for copies of the state that is not in pages: that of recurrent layers, and the rings of windowed ones. */
+export interface Snapshots {
+  readonly count: number;
+  /** For each such state: where sequence 0 has it, which the other sequences follow, and its place in each snapshot. */
+  readonly parts: readonly { readonly first: Range; readonly places: readonly Range[] }[];
+}
+
 /** LIR: everything that will run and every buffer that it needs, as plain JSON. */
 export interface Program {
   readonly stage: "program";
@@ -177,6 +184,7 @@ export interface Program {
   readonly rejectedFusions: FusionReport["rejected"];
   readonly streaming?: Streaming;
   readonly expertCache?: ExpertCaching;
+  readonly snapshots?: Snapshots;
   /** An external drafter's. It has regions of its own, and is `apart` if it has a logical device of its own. */
   readonly drafter?: Program & { readonly apart: boolean };
   /** From `planExecution`, for several ranks: the Program of each, of which this is the first. */

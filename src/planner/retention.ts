@@ -1,6 +1,6 @@
 import { kindOf } from "../graph/blocks/index.js";
 import { declaredState, type HirModule } from "../graph/blocks/model.js";
-import { type Bounds, canRollBack } from "../graph/state/declaration.js";
+import { type Bounds, canRollBack, isPageable } from "../graph/state/declaration.js";
 
 /** How much of a sequence its state holds, and so how far it can be taken back without starting again. */
 export interface Retention {
@@ -8,12 +8,19 @@ export interface Retention {
   allows(kept: number, written: number): boolean;
   /** A sequence longer than this has other RoPE frequencies, at all its positions. */
   readonly longAfter: number;
+  /** Whether pages are all the state that a sequence has. Otherwise reusing a prefix takes a snapshot too. */
+  readonly isAllPages: boolean;
+  readonly isRecurrent: boolean;
+  readonly contextTokens: number;
 }
 
 export function retentionOf(model: HirModule, bounds: Bounds): Retention {
   const states = declaredState(model);
   return {
     allows: (kept, written) => states.every((state) => canRollBack(state, bounds, kept, written)),
+    isAllPages: states.every((state) => isPageable(state, bounds)),
+    isRecurrent: states.some(({ kind }) => kind !== "kv"),
+    contextTokens: bounds.contextTokens,
     longAfter: Math.min(...model.blocks.flatMap((block) => kindOf(block).rerunsAfter?.(block) ?? [])),
   };
 }

@@ -7,7 +7,7 @@ import { type GraphJob, symbolsIn } from "../planner/plan-graph.js";
 /** The settings that only generation reads. */
 const FOR_GENERATION: readonly Path[] = [
   ["generation"],
-  ...["context_tokens", "prefill_chunk_tokens", "kv_dtype", "batch"].map((key) => ["limits", key]),
+  ...["context_tokens", "prefill_chunk_tokens", "kv_dtype", "batch", "kv_pool_tokens"].map((key) => ["limits", key]),
 ];
 
 /** The settings that need a model's blocks, or a prompt to measure with. */

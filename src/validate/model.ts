@@ -6,6 +6,7 @@ import { type DeviceProfile, deviceName, hasOwnMemory, type Profile, usableBytes
 import { formatBytes, nearest, quote } from "../host/text.js";
 import { type Finding, fault, faultOf, type Path } from "../plan/diagnostic.js";
 import type { PlanData } from "../plan/schema.js";
+import { poolFaults } from "../plan/structure.js";
 import { contextTokensOf } from "../planner/bounds.js";
 import { hostBytes } from "../planner/host-memory.js";
 import { activationNames } from "../planner/lower/blocks.js";
@@ -64,6 +65,8 @@ export function checkModel(plan: PlanData, model: Workload): Finding[] {
     findings.push(
       fault("context_too_short", ["limits", "context_tokens"], "a context of 1 token cannot hold a prompt and a reply"),
     );
+  if (limits.context_tokens === undefined)
+    findings.push(...poolFaults(limits.kv_pool_tokens, contextTokensOf(plan, model)));
   if (limits.context_tokens === undefined || limits.context_tokens <= model.contextTokens) return findings;
   const message = `limits.context_tokens is ${limits.context_tokens}, and the model's context is ${model.contextTokens} tokens`;
   return [fault("context_too_long", ["limits", "context_tokens"], message), ...findings];

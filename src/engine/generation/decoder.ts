@@ -1,10 +1,12 @@
+import type { Phase } from "../../host/geometry.js";
 import type { DeviceProfile } from "../../host/profile.js";
 import { Speculation } from "../drafting/speculation.js";
 import type { Placement } from "../placement.js";
+import { LEAST_SHARED_TOKENS, type Ticket } from "../scheduler/scheduler.js";
+import type { Slot } from "../scheduler/slots.js";
 import type { Seat } from "../seat.js";
 import type { Job } from "./generate.js";
-import type { Choice, Sequence } from "./sequence.js";
-import type { Slot } from "./slots.js";
+import type { Choice, Goal, Sequence } from "./sequence.js";
 
 /** The work of one phase that was finished. */
 class Meter {
@@ -27,6 +29,12 @@ class Meter {
   }
 }
 
+interface Held {
+  readonly seat: Seat;
+  readonly slot: Slot;
+  readonly ticket: Ticket;
+}
+
 /** Gets a job's tokens from whichever device works. */
 export class Decoder {
   readonly tokens: number[] = [];
@@ -36,10 +44,12 @@ export class Decoder {
   readonly devices: { readonly profile: DeviceProfile; readonly position: number }[] = [];
   readonly speculation = new Speculation();
   decodedSpans: readonly (readonly [number, number])[] = [];
-  cachedTokens = 0;
+  /** Of the prompt, when it was first admitted. */
+  cachedTokens: number | undefined;
+  preemptions = 0;
   readonly #placement: Placement<Seat>;
   readonly #job: Job;
-  #held: { readonly seat: Seat; readonly slot: Slot } | undefined;
+  #held: Held | undefined;
   /** Whether the slot's state holds all but the last of the tokens so far. */
   #isCurrent = false;
   /** Choices that a draft's round has made, and that have not been given yet. */
@@ -51,8 +61,8 @@ export class Decoder {
   }
 
   /** Where the last token was made. */
-  get held(): { readonly seat: Seat; readonly slot: Slot } {
-    return this.#held as { seat: Seat; slot: Slot };
+  get held(): Held {
+    return this.#held as Held;
   }
 
   /** After a fault, the next device prefills the prompt and the tokens so far. A draw depends only on its position. */
@@ -60,12 +70,14 @@ export class Decoder {
     for (;;) {
       const { seat } = this.#placement;
       if (seat !== this.#held?.seat) {
-        this.#held = { seat, slot: seat.slots.take([...this.#job.prompt, ...this.tokens], this.#job.options) };
+        const { prompt, options, checkpoint } = this.#job;
+        const slot = seat.slots.take([...prompt, ...this.tokens], options);
+        this.#held = { seat, slot, ticket: slot.scheduler.issue(slot.sequence, checkpoint, options.signal) };
         [this.#isCurrent, this.#verified] = [false, []];
       }
-      const { slot } = this.#held;
+      const { slot, ticket } = this.#held;
       try {
-        const free = this.#isCurrent ? await this.#decodeOne(seat, slot) : await this.#prefillAll(seat, slot);
+        const free = this.#isCurrent ? await this.#decodeOne(this.#held) : await this.#prefillAll(this.#held);
         const { constraint, prompt, settings } = this.#job;
         const choice = (await constraint?.choose(free, [...prompt, ...this.tokens], settings)) ?? free;
         if (this.devices.length === 0) this.decodedSpans = slot.sequence.decodedSpans();
@@ -76,6 +88,7 @@ export class Decoder {
         return choice;
       } catch (error) {
         await slot.sequence.settle();
+        slot.scheduler.leave(ticket);
         this.#job.checkpoint();
         await this.#placement.recover(error, this.tokens.length, seat);
       }
@@ -83,20 +96,28 @@ export class Decoder {
   }
 
   async finish(): Promise<void> {
-    await this.#held?.slot.sequence.settle();
-    this.#held?.seat.slots.giveBack(this.#held.slot);
+    if (!this.#held) return;
+    const { seat, slot, ticket } = this.#held;
+    await slot.sequence.settle();
+    slot.scheduler.leave(ticket);
+    seat.slots.giveBack(slot);
   }
 
   get #needsLogits(): boolean {
     return this.#job.constraint !== undefined || this.#job.options.logprobs !== undefined;
   }
 
-  async #decodeOne(seat: Seat, { sequence, drafting }: Slot): Promise<Choice> {
+  async #decodeOne(held: Held): Promise<Choice> {
+    const {
+      seat,
+      slot: { sequence, drafting },
+    } = held;
     const { checkpoint, settings, prompt, options, constraint } = this.#job;
     const [last, logits] = [this.tokens[this.tokens.length - 1], this.#needsLogits];
     const room = this.#job.room - this.tokens.length;
     checkpoint();
     if (this.#verified.length === 0) {
+      await this.#makeRoom(held, Math.min(room, 1 + (drafting?.maxTokens ?? 0)));
       this.#verified = await this.decode.measure(seat, sequence, async () =>
         drafting && options.draft !== false && !constraint
           ? this.speculation.round(sequence, drafting, [...prompt, ...this.tokens], room, settings, {
@@ -114,20 +135,70 @@ export class Decoder {
     return this.#verified.shift() as Choice;
   }
 
-  async #prefillAll(seat: Seat, { sequence }: Slot): Promise<Choice> {
-    const { prompt, settings, options, checkpoint } = this.#job;
-    const all = [...prompt, ...this.tokens];
-    const most = sequence.stepTokens("prefill");
-    this.cachedTokens = sequence.truncateFor(all, options.reuse);
-    for (let start = this.cachedTokens; ; start += most) {
-      checkpoint();
-      const tokens = all.slice(start, start + most);
-      const sampling = start + most >= all.length ? settings : undefined;
-      const choice = await this.prefill.measure(seat, sequence, () =>
-        sequence.step("prefill", tokens, sampling, { logits: options.logits || this.#needsLogits, checkpoint }),
-      );
-      this.prefill.tokens += tokens.length;
-      if (choice) return choice;
+  /** Sees that the sequence has pages for `count` more tokens. If it is preempted, it runs again to the very state that it had. */
+  async #makeRoom(held: Held, count: number): Promise<void> {
+    const {
+      slot: { sequence, scheduler },
+      ticket,
+    } = held;
+    const { length } = sequence;
+    // A sequence that outgrows LongRoPE's short frequencies is prefilled again with the long ones, as transformers does.
+    const outgrows = sequence.roomAtFrequency < 1;
+    if (!outgrows && (await scheduler.reserve(ticket, length + count))) return;
+    const own = sequence.asGoal;
+    const goal = outgrows ? { ...own, phases: own.phases.map((): Phase => "prefill"), horizon: length + 1 } : own;
+    if (!outgrows) this.preemptions++;
+    do await this.#reach(held, goal);
+    while (!(await scheduler.reserve(ticket, length + count)));
+  }
+
+  async #prefillAll(held: Held): Promise<Choice> {
+    const { prompt, options } = this.#job;
+    return (await this.#reach(held, { tokens: [...prompt, ...this.tokens], reuse: options.reuse })) as Choice;
+  }
+
+  /** Has the sequence admitted, and runs what is not cached of a goal. For a prompt, it gives the token that follows. */
+  async #reach(held: Held, goal: Goal): Promise<Choice | undefined> {
+    const {
+      slot: { sequence, scheduler },
+      ticket,
+    } = held;
+    const { length } = goal.tokens;
+    for (; ; this.preemptions++) {
+      const { matched } = await scheduler.admit(ticket, goal);
+      this.cachedTokens ??= sequence.length;
+      if (scheduler.pool.hasSnapshots && goal.reuse !== "none") {
+        // Where this prompt parts from an earlier one, others may too; and the next turn will start as this one does.
+        if (matched - sequence.length >= LEAST_SHARED_TOKENS) ticket.prefill?.stops.add(matched);
+        if (sequence.retention.isRecurrent) ticket.prefill?.stops.add(this.#job.stableLength);
+      }
+      while (await scheduler.reserve(ticket, length)) {
+        const choice = await this.#stepTowards(held, goal);
+        if (sequence.length === length) ticket.prefill = undefined;
+        scheduler.wake();
+        if (sequence.length === length) return choice;
+      }
     }
+  }
+
+  /** One step, which ends where the phase changes or a snapshot is wanted. */
+  async #stepTowards(
+    { seat, slot: { sequence }, ticket: { prefill } }: Held,
+    { tokens, phases }: Goal,
+  ): Promise<Choice | undefined> {
+    const { settings, options, checkpoint } = this.#job;
+    const start = sequence.length;
+    const phase = phases?.[start] ?? "prefill";
+    const most = Math.min(tokens.length, start + sequence.stepTokens(phase));
+    let end = start + 1;
+    while (end < most && !prefill?.stops.has(end) && (phases?.[end] ?? phase) === phase) end++;
+    if (prefill) prefill.stepEnd = end;
+    const sampling = end === tokens.length && !phases ? settings : undefined;
+    const own = { logits: options.logits || this.#needsLogits, checkpoint, snapshot: prefill?.stops.has(end) };
+    const choice = await this.prefill.measure(seat, sequence, () =>
+      sequence.step(phase, tokens.slice(start, end), sampling, own),
+    );
+    this.prefill.tokens += end - start;
+    return choice;
   }
 }

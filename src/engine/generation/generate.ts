@@ -12,6 +12,8 @@ import { usageStats } from "./usage.js";
 
 export interface Job {
   readonly prompt: readonly number[];
+  /** How much of the prompt the next call of the same conversation is likely to start with. */
+  readonly stableLength: number;
   readonly settings: Settings;
   readonly options: GenerateOptions;
   /** The most new tokens that the settings and the context allow. At least 1. */
@@ -96,7 +98,8 @@ async function reply(
         decode.tokens > 0 && !seat.isShared
           ? decode.dispatches / (drafting ? decode.tokens : decode.steps)
           : seat.dispatches,
-      cached_prompt_tokens: decoder.cachedTokens,
+      cached_prompt_tokens: decoder.cachedTokens ?? 0,
+      ...(decoder.preemptions > 0 && { preemptions: decoder.preemptions }),
       ...usageStats(seat.usage(), seat === started.seat ? started.usage : []),
       ...(drafting && { draft: decoder.speculation.stats }),
     },

@@ -88,13 +88,14 @@ export class Prompter {
     const { defaults } = this.#model;
     const settings = resolveSettings(options, this.#generation, defaults);
     if (settings.stop.length > 0) this.#needEncoder("a stop string");
-    const { tokens: prompt, isCut, endOfTurn } = encoded ?? this.#encode(request, options);
+    const { tokens: prompt, isCut, endOfTurn, openingLength = 0 } = encoded ?? this.#encode(request, options);
     if (isCut) throw this.#tooLong(`more than ${this.contextTokens} tokens`);
     this.#checkPrompt(prompt);
 
     const ends = [...defaults.endTokens, ...(tokenizer?.endTokens ?? []), endOfTurn];
     return {
       prompt,
+      stableLength: prompt.length - Math.max(1, openingLength),
       settings,
       options,
       room: Math.min(settings.maxTokens, this.contextTokens - prompt.length),

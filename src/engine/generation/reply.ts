@@ -9,8 +9,10 @@ export interface GenerationStats {
   readonly prefill_tokens_per_second: number;
   readonly decode_tokens_per_second: number;
   readonly dispatches_per_token: number;
-  /** Prompt tokens whose state was kept from the call before. */
+  /** Prompt tokens that other calls had computed. */
   readonly cached_prompt_tokens: number;
+  /** How often it gave up its pages to older calls, if ever. */
+  readonly preemptions?: number;
   readonly device_peak_bytes: number;
   readonly device_weight_peak_bytes: number;
   /** If layers are streamed: what this call did with them. */

@@ -7,7 +7,9 @@ import type { LoweringOptions } from "../../planner/lower/blocks.js";
 import { HIDDEN } from "../../planner/lower/blocks.js";
 import { type Variant, variantFor } from "../../planner/program.js";
 import type { Retention } from "../../planner/retention.js";
-import type { KernelListener, Results, RunRequest } from "../pass.js";
+import { PagePool, type Prefix } from "../kv/page-pool.js";
+import { SlotState, type Start } from "../kv/slot-state.js";
+import type { KernelListener, Results, RunRequest, StateEdit } from "../pass.js";
 import type { Runner } from "../runner.js";
 import type { Activation } from "./reply.js";
 import { drawOf, type GenerateOptions, type Sampling } from "./settings.js";
@@ -28,6 +30,18 @@ export interface StepOptions {
   readonly checkpoint?: () => void;
   /** For a predictor: a hidden state for each token. */
   readonly hidden?: readonly Float32Array[];
+  /** Keep a snapshot of the state after this step, for later sequences to start from. */
+  readonly snapshot?: boolean;
+}
+
+/** The tokens that a sequence is to hold. */
+export interface Goal {
+  readonly tokens: readonly number[];
+  readonly reuse?: GenerateOptions["reuse"];
+  /** For a sequence that is taken up again: the phase that each token must go through, to get the bits that it had. */
+  readonly phases?: readonly Phase[];
+  /** The length that it is known to reach. Default: that of `tokens`. */
+  readonly horizon?: number;
 }
 
 interface SequenceOptions {
@@ -35,6 +49,8 @@ interface SequenceOptions {
   readonly kvFormat: LoweringOptions["kvFormat"];
   /** It is a sequence of the model's predictor. */
   readonly predicts?: boolean;
+  /** Default: one of its own, for a Program that has no page table. */
+  readonly pool?: PagePool;
 }
 
 const OWN_OUTPUTS = ["next_tokens", "logits", "log_probabilities"];
@@ -49,43 +65,53 @@ function joinRows(rows: readonly Float32Array[]): Float32Array {
 export class Sequence {
   /** How many it has started. */
   steps = 0;
+  /** The caller's `cacheScope`. It shares pages only with sequences of the same. */
+  scope: string | undefined;
+  readonly retention: Retention;
+  readonly state: SlotState;
   readonly #runner: Runner;
   readonly #predicts: boolean;
   readonly #slot: number;
   readonly #kvFormat: SequenceOptions["kvFormat"];
-  readonly #retention: Retention;
-  #tokens: number[] = [];
-  /** The most tokens that have been run since the first. Those beyond the ones held have still overwritten state. */
-  #written = 0;
   /** The length that the sequence is known to reach. */
   #horizon = 0;
   /** For each output that has a row for each token: those rows, by position. */
   readonly #rows = new Map<string, (Float32Array | undefined)[]>();
   readonly #inspected: readonly string[];
-  /** The phase that each token went through. */
-  readonly #phases: Phase[] = [];
   /** Decode steps that have been started, whose tokens are not yet among those held. */
   readonly #inFlight: Promise<Results>[] = [];
   #lastChosen = 0;
 
-  constructor(runner: Runner, retention: Retention, { slot, kvFormat, predicts = false }: SequenceOptions) {
+  constructor(
+    runner: Runner,
+    retention: Retention,
+    { slot, kvFormat, predicts = false, pool = new PagePool() }: SequenceOptions,
+  ) {
     this.#kvFormat = kvFormat;
-    this.#retention = retention;
+    this.retention = retention;
+    this.state = new SlotState(pool, slot, retention);
     this.#runner = runner;
     this.#slot = slot;
     this.#predicts = predicts;
     for (const { name } of this.variant("prefill").manifest.outputs)
       if (!OWN_OUTPUTS.includes(name)) this.#rows.set(name, []);
     this.#inspected = [...this.#rows.keys()].filter((name) => name !== HIDDEN);
+    this.truncateFor([]);
   }
 
   get length(): number {
-    return this.#tokens.length;
+    return this.state.pages.length;
+  }
+
+  /** What it holds, as a goal that gives the same bits again. */
+  get asGoal(): Required<Omit<Goal, "reuse">> {
+    const { pages } = this.state;
+    return { tokens: pages.map(({ token }) => token), phases: pages.map(({ phase }) => phase), horizon: this.#horizon };
   }
 
   /** How many more tokens have the RoPE frequencies of those that it holds. */
   get roomAtFrequency(): number {
-    const { longAfter } = this.#retention;
+    const { longAfter } = this.retention;
     return this.#horizon > longAfter ? Number.POSITIVE_INFINITY : longAfter - this.length;
   }
 
@@ -103,44 +129,47 @@ export class Sequence {
     return taken;
   }
 
-  /**
-   * Forgets all but the start that `prompt` shares, and says how long that is. Its last token is always run again, for
-   * the logits. If the state no longer serves that start, it keeps none. Nothing has to be erased on the device.
-   */
-  truncateFor(prompt: readonly number[], reuse: GenerateOptions["reuse"] = "prompt"): number {
-    const kept = this.reusable(prompt, reuse);
-    if (kept === 0) this.#written = 0;
-    this.#horizon = prompt.length;
-    this.keep(kept);
-    return kept;
+  /** Which cached pages may stand for a goal's tokens. Its last token is always run again, for the logits. */
+  prefixOf({ tokens, reuse = "prompt", phases, horizon = tokens.length }: Goal): Prefix {
+    // Activations come only from tokens that are run, so a sequence that is inspected reuses none.
+    const most = this.#inspected.length > 0 || (reuse === "none" && !phases) ? 0 : tokens.length - 1;
+    return {
+      origin: JSON.stringify([this.scope, horizon > this.retention.longAfter]),
+      tokens,
+      accepts: (position, phase) =>
+        position < most && (phases ? phase === phases[position] : reuse === "all" || phase === "prefill"),
+    };
   }
 
-  /** What `truncateFor` would keep. */
-  reusable(prompt: readonly number[], reuse: GenerateOptions["reuse"] = "prompt"): number {
-    const most = Math.min(
-      prompt.length - 1,
-      { none: 0, prompt: [...this.#phases, "decode"].indexOf("decode"), all: this.#tokens.length }[reuse],
-    );
-    let kept = 0;
-    // Activations come only from tokens that are run, so a sequence that is inspected keeps none.
-    while (this.#inspected.length === 0 && kept < most && this.#tokens[kept] === prompt[kept]) kept++;
-    const { allows, longAfter } = this.#retention;
-    if (!allows(kept, this.#written) || prompt.length > longAfter !== this.#horizon > longAfter) kept = 0;
-    return kept;
+  /** Forgets what it holds, and takes up a cached start of a goal. */
+  begin({ tokens, horizon = tokens.length }: Goal, start: Start): void {
+    this.#keepRows(this.state.begin(start));
+    this.#horizon = horizon;
+  }
+
+  /** Begins with the longest cached start of a prompt, and says how long that is. */
+  truncateFor(tokens: readonly number[], reuse?: Goal["reuse"], horizon?: number): number {
+    const goal = { tokens, reuse, horizon };
+    this.begin(goal, this.state.findStart(this.prefixOf(goal)));
+    return this.length;
   }
 
   /** Forgets the last tokens, of which the state must allow that. */
   keep(length: number): void {
-    for (const list of [this.#tokens, this.#phases, ...this.#rows.values()])
-      list.length = Math.min(list.length, length);
+    this.state.keep(length);
+    this.#keepRows(length);
+  }
+
+  #keepRows(length: number): void {
+    for (const rows of this.#rows.values()) rows.length = Math.min(rows.length, length);
   }
 
   /** The ranges of its tokens that were decoded, not prefilled. */
   decodedSpans(): [number, number][] {
     const spans: [number, number][] = [];
-    for (const [at, phase] of this.#phases.entries()) {
+    for (const [at, { phase, parent }] of this.state.pages.entries()) {
       if (phase !== "decode") continue;
-      if (this.#phases[at - 1] === "decode") spans[spans.length - 1][1]++;
+      if (parent?.phase === "decode") spans[spans.length - 1][1]++;
       else spans.push([at, at + 1]);
     }
     return spans;
@@ -157,6 +186,9 @@ export class Sequence {
 
   /** The most tokens of one step. Where layers are streamed, that is several chunks, which take each layer together. */
   stepTokens(phase: Phase): number {
+    // A window's ring has room for a prefill chunk, and no more.
+    if (phase === "decode")
+      return Math.min(this.variant(phase, Number.POSITIVE_INFINITY).dims.rows, this.variant("prefill").dims.rows);
     const { dims, carry } = this.variant(phase);
     return dims.rows * Math.max(carry?.length ?? 1, this.#runner.chunksPerStep ?? 1);
   }
@@ -168,7 +200,8 @@ export class Sequence {
     sampling?: Sampling,
     options: StepOptions = {},
   ): Promise<Choice | undefined> {
-    const results = await this.#advance(phase, tokens, sampling, sampling ? 1 : 0, options);
+    const advance = (after: StateEdit[]) => this.#advance(phase, tokens, sampling, sampling ? 1 : 0, options, after);
+    const results = await (options.snapshot ? this.state.saving(advance) : advance([]));
     return sampling && this.#choiceOf(results, 0, this.length - 1);
   }
 
@@ -189,8 +222,8 @@ export class Sequence {
    */
   async decode(token: number, sampling: Sampling, further: number): Promise<Choice> {
     const { lanes = [] } = this.variant("decode");
-    const { longAfter } = this.#retention;
-    const length = this.#tokens.length + 1;
+    const { longAfter } = this.retention;
+    const length = this.length + 1;
     if (lanes.length === 0) return (await this.step("decode", [token], sampling)) as Choice;
     await this.#reach(length);
     const wanted = Math.min(lanes.length, 1 + further, length > longAfter ? lanes.length : 1 + longAfter - length);
@@ -209,16 +242,16 @@ export class Sequence {
     }
     const results = await this.#inFlight[0];
     this.#inFlight.shift();
-    this.#append("decode", [token]);
+    this.state.append("decode", [token]);
     this.#lastChosen = results.next_tokens.data[0];
     return this.#choiceOf(results, 0, this.length - 1);
   }
 
-  /** Waits for the steps that were started in vain. The state holds their tokens, so the sequence does too. */
+  /** Awaits the decode steps that were queued past the stop token. The state holds their tokens, so the sequence does too. */
   async settle(): Promise<void> {
     for (const outcome of await Promise.allSettled(this.#inFlight.splice(0))) {
       if (outcome.status === "rejected") return;
-      this.#append("decode", [this.#lastChosen]);
+      this.state.append("decode", [this.#lastChosen]);
       this.#lastChosen = outcome.value.next_tokens.data[0];
     }
   }
@@ -228,14 +261,14 @@ export class Sequence {
     const { log_probabilities } = await this.#runOne("prefill", {
       dims: { rows: tokens.length, outputs: tokens.length },
       inputs: {
-        ...this.#rowInputs(tokens, 0),
+        ...this.#rowInputs(tokens, 0).inputs,
         output_rows: Int32Array.from(tokens.keys()),
         targets: Int32Array.from(targets),
       },
     });
     const invalid = log_probabilities.data.findIndex((value) => !Number.isFinite(value));
     if (invalid >= 0) throw this.#notFinite(this.length + invalid);
-    this.#append("prefill", tokens);
+    this.state.append("prefill", tokens);
     return log_probabilities.data as Float32Array;
   }
 
@@ -250,6 +283,7 @@ export class Sequence {
     sampling: Sampling | undefined,
     chosen: number,
     options: StepOptions,
+    after: readonly StateEdit[] = [],
   ): Promise<Results> {
     await this.#reach(this.length + tokens.length);
     const { logits, onKernel, checkpoint, hidden } = options;
@@ -257,14 +291,20 @@ export class Sequence {
     const variant = this.variant(phase, tokens.length);
     const requests: RunRequest[] = [];
     for (let start = 0, { rows } = variant.dims; start < tokens.length; start += rows) {
-      const { dims, inputs } = this.#request(
-        tokens.slice(start, start + rows),
-        start,
-        sampling,
-        start + rows < tokens.length ? 0 : chosen,
-      );
+      const isLast = start + rows >= tokens.length;
+      const {
+        dims,
+        inputs,
+        edits = [],
+      } = this.#request(tokens.slice(start, start + rows), start, sampling, isLast ? chosen : 0);
       const given = hidden && { [HIDDEN]: joinRows(hidden.slice(start, start + rows)) };
-      requests.push({ dims, inputs: { ...inputs, ...given }, outputs, onKernel });
+      requests.push({
+        dims,
+        inputs: { ...inputs, ...given },
+        edits: isLast ? [...edits, ...after] : edits,
+        outputs,
+        onKernel,
+      });
     }
     const results = await this.#runner.runTogether(variant, requests, checkpoint);
     for (const [name, rows] of this.#rows) {
@@ -272,13 +312,13 @@ export class Sequence {
       for (const { shape, data } of results.map((chunk) => chunk[name]))
         for (let at = 0; at < data.length; at += shape[1]) rows.push(data.subarray(at, at + shape[1]) as Float32Array);
     }
-    this.#append(phase, tokens);
+    this.state.append(phase, tokens);
     return results[results.length - 1];
   }
 
   /** For tokens that lie `ahead` of those that it holds. */
   #request(tokens: readonly number[], ahead: number, sampling: Sampling | undefined, chosen: number): RunRequest {
-    const rows = this.#rowInputs(tokens, ahead);
+    const { inputs: rows, edits } = this.#rowInputs(tokens, ahead);
     const output_rows = Int32Array.from({ length: chosen }, (_, index) => tokens.length - chosen + index);
     const [draws, settings] = [
       new Int32Array(chosen * DRAW_FIELDS.length),
@@ -297,7 +337,7 @@ export class Sequence {
       );
     }
     this.steps++;
-    return { dims: { rows: tokens.length, outputs: chosen }, inputs: { ...rows, output_rows, draws, settings } };
+    return { dims: { rows: tokens.length, outputs: chosen }, inputs: { ...rows, output_rows, draws, settings }, edits };
   }
 
   #choiceOf({ next_tokens, logits }: Results, row: number, position: number): Choice {
@@ -325,36 +365,29 @@ export class Sequence {
 
   /** A sequence that outgrows LongRoPE's short frequencies is run again with the long ones, as transformers does. */
   async #reach(length: number): Promise<void> {
-    const { longAfter } = this.#retention;
+    const { longAfter } = this.retention;
     if (this.#horizon <= longAfter && length > longAfter) {
-      const held = [...this.#tokens];
+      const { tokens: held } = this.asGoal;
       const chunk = this.stepTokens("prefill");
-      this.truncateFor(held, "none");
-      this.#horizon = length;
+      this.truncateFor(held, "none", length);
       for (let start = 0; start < held.length; start += chunk)
         await this.step("prefill", held.slice(start, start + chunk));
     }
     this.#horizon = Math.max(this.#horizon, length);
   }
 
-  /** Counts the rows as written from now, since a step that fails may have changed the state. */
-  #rowInputs(tokens: readonly number[], ahead: number): Record<string, Int32Array> {
-    const start = this.#tokens.length + ahead;
-    this.#written = Math.max(this.#written, start + tokens.length);
+  #rowInputs(tokens: readonly number[], ahead: number): { inputs: Record<string, Int32Array>; edits: StateEdit[] } {
+    const start = this.length + ahead;
+    const { pages, edits } = this.state.prepare(start, tokens.length);
     const positions = Int32Array.from(tokens, (_, row) => start + row);
-    return {
+    const inputs = {
       tokens: Int32Array.from(tokens),
       slots: new Int32Array(tokens.length).fill(this.#slot),
       positions,
+      pages,
       row_table: causalRowTable(this.#slot, positions),
       lengths: new Int32Array(tokens.length).fill(this.#horizon),
     };
-  }
-
-  #append(phase: Phase, tokens: readonly number[]): void {
-    for (const token of tokens) {
-      this.#tokens.push(token);
-      this.#phases.push(phase);
-    }
+    return { inputs, edits };
   }
 }

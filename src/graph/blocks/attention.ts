@@ -73,10 +73,9 @@ function overCache(step: StepGraph, block: AttentionBlock, x: Tensor): Tensor {
   };
 
   const queries = rotated(block.query, block.heads, block.queryNorm);
-  const keys = step.cached("keys", rotated(block.key, kvHeads, block.keyNorm));
-  const values = step.cached("values", split(block.value, kvHeads));
+  const keys = rotated(block.key, kvHeads, block.keyNorm);
   const attrs = { scale: block.scale, ...(window !== undefined && window < contextTokens ? { window } : {}) };
-  const attended = graph.apply("attention", [queries, keys, values, step.rowTable], attrs);
+  const attended = step.attend(queries, keys, split(block.value, kvHeads), attrs);
   const mixed = graph.reshape(attended, ["rows", block.heads * headSize]);
   return step.project(block.output, gate ? graph.mul(mixed, step.activate("sigmoid", step.project(gate, x))) : mixed);
 }

@@ -1,8 +1,8 @@
 import { invariant } from "../../host/errors.js";
 import type { Tensor } from "../builder.js";
 import type { Format } from "../format.js";
-import { ROW_FIELDS } from "../ops/attention.js";
-import { type Bounds, type KvFormat, layoutOf, type StateDeclaration } from "../state/declaration.js";
+import { type AttentionAttrs, ROW_FIELDS } from "../ops/attention.js";
+import { type Bounds, isPageable, type KvFormat, layoutOf, type StateDeclaration } from "../state/declaration.js";
 import { ModelGraph } from "./model-graph.js";
 import type { Shard, Weight } from "./parts.js";
 
@@ -10,12 +10,19 @@ export interface StepOptions extends Bounds {
   /** Sequences whose state is kept at once. */
   readonly sequences: number;
   readonly kvFormat: KvFormat;
+  /** If given, KV caches are one pool of this many pages, of a token each, which all sequences share. */
+  readonly poolTokens?: number;
   /** Experts are read from the buffers of an expert cache. */
   readonly cachesExperts?: boolean;
 }
 
+/** The state that says which page holds each position of each sequence. Only the host writes it. */
+export const PAGE_TABLE = "page_table";
+
 /** By name within the block. */
 export type BlockState = Readonly<Record<string, StateDeclaration>>;
+
+export const stateName = (block: string, name: string): string => `${block}.${name}`;
 
 /** One step of a model under construction. Each row is a token, with its sequence's slot and its position there. */
 export class StepGraph extends ModelGraph {
@@ -45,19 +52,38 @@ export class StepGraph extends ModelGraph {
     invariant(Object.hasOwn(this.#declared, name), `${graph.block} declares no state ${name}`);
     const { versions, shape, format } = layoutOf(this.#declared[name], options, options.kvFormat);
     return graph.leaf(
-      { kind: "state", name: `${graph.block}.${name}` },
-      [options.sequences * versions, ...shape],
+      { kind: "state", name: stateName(graph.block as string, name) },
+      this.#isPaged(name)
+        ? [1, options.poolTokens as number, ...shape.slice(1)]
+        : [options.sequences * versions, ...shape],
       format,
     );
   }
 
-  /** Writes this step's rows to a KV cache of the current block, and gives the cache. */
-  cached(name: string, heads: Tensor): Tensor {
+  /** Writes this step's keys and values to the block's states of those names, and attends over all that they hold. */
+  attend(queries: Tensor, keys: Tensor, values: Tensor, attrs: AttentionAttrs): Tensor {
+    const { graph, options } = this;
+    const inputs = [queries, this.#cached("keys", keys), this.#cached("values", values), this.rowTable];
+    if (!this.#isPaged("keys")) return graph.apply("attention", inputs, attrs);
+    const table = this.once(PAGE_TABLE, () =>
+      graph.leaf({ kind: "state", name: PAGE_TABLE }, [options.sequences, options.contextTokens], "i32"),
+    );
+    return graph.apply("attention", [...inputs, table], { ...attrs, paged: true });
+  }
+
+  #isPaged(name: string): boolean {
+    return this.options.poolTokens !== undefined && isPageable(this.#declared[name], this.options);
+  }
+
+  #cached(name: string, heads: Tensor): Tensor {
     const { kvFormat } = this.options;
     // Each format stores a NaN for a value that is out of its range.
     const stored =
       kvFormat === "q8" ? this.graph.apply("pack_bytes", [heads]) : kvFormat === "f32" ? this.finite(heads) : heads;
-    return this.write(this.state(name), stored);
+    if (!this.#isPaged(name)) return this.write(this.state(name), stored);
+    // A pool has one slot, to which any number is clamped, so the same input serves as both.
+    const pages = this.once("pages", () => this.graph.input("pages", ["rows"], "i32"));
+    return this.graph.apply("cache_write", [this.state(name), stored, pages, pages]);
   }
 
   /** Stores each row at its slot and position. */

@@ -41,6 +41,8 @@ export interface AttentionAttrs {
   readonly softCap?: number;
   /** The width of a value, if it is not that of a key. */
   readonly valueSize?: number;
+  /** The caches are one pool [1, pages, ...], and an input [sequences, capacity] gives the page of each position. */
+  readonly paged?: boolean;
   /** There is an input [bias rows, capacity], added to the scores. With `per_head`, head h reads the row `biasRow + h`. */
   readonly bias?: "shared" | "per_head";
   /** The last input has a score for each head, which joins the softmax and has no value. */
@@ -48,8 +50,15 @@ export interface AttentionAttrs {
 }
 
 /** The inputs that follow the row table, by name. */
-export function optionalInputs<T>(rest: readonly T[], { bias, sinks }: AttentionAttrs): { bias?: T; sinks?: T } {
-  return { bias: bias && rest[0], sinks: sinks ? rest.at(-1) : undefined };
+export function optionalInputs<T>(
+  rest: readonly T[],
+  { paged, bias, sinks }: AttentionAttrs,
+): { pages?: T; bias?: T; sinks?: T } {
+  return {
+    pages: paged ? rest[0] : undefined,
+    bias: bias && rest[paged ? 1 : 0],
+    sinks: sinks ? rest.at(-1) : undefined,
+  };
 }
 
 /**
@@ -62,7 +71,15 @@ const attention: Op<AttentionAttrs> = {
     const [queries, keys, values, table, ...rest] = inputs;
     const isBytes = keys.dtype === "i32";
     const optional = [attrs.bias, attrs.sinks].filter(Boolean).map(() => "f32" as const);
-    demandDtypes(inputs, "f32", isBytes ? "i32" : "f32", keys.dtype, "i32", ...optional);
+    demandDtypes(
+      inputs,
+      "f32",
+      isBytes ? "i32" : "f32",
+      keys.dtype,
+      "i32",
+      ...(attrs.paged ? (["i32"] as const) : []),
+      ...optional,
+    );
     const [rows, heads, size] = queries.shape;
     const { valueSize = size } = attrs;
     demand(
@@ -80,16 +97,21 @@ const attention: Op<AttentionAttrs> = {
       "the caches' heads do not match the queries'",
     );
     demand(sameShape(table.shape, [rows, ROW_FIELDS.length]), "the row table needs a row for each row of queries");
-    const { bias, sinks } = optionalInputs(rest, attrs);
-    demand(!bias || sameShape(bias.shape.slice(1), [keys.shape[1]]), "the bias needs a column for each key");
+    const { pages, bias, sinks } = optionalInputs(rest, attrs);
+    demand(
+      !pages || (pages.shape.length === 2 && keys.shape[0] === 1),
+      "pages need one pool, and a row for each sequence",
+    );
+    demand(!bias || sameShape(bias.shape.slice(1), [(pages ?? keys).shape[1]]), "the bias needs a column for each key");
     demand(!sinks || sameShape(sinks.shape, [heads]), "each head needs a sink");
     return { dtype: "f32", shape: [rows, heads, valueSize] };
   },
   common(graph, [queries, keys, values, table, ...rest], attrs) {
     const [rows, heads, size] = queries.shape as [Dim, number, number];
-    const [sequences, capacity, kvHeads] = keys.shape as number[];
     const { scale, window, softCap, valueSize = size } = attrs;
-    const { bias, sinks } = optionalInputs(rest, attrs);
+    const { pages, bias, sinks } = optionalInputs(rest, attrs);
+    const [sequences, capacity] = (pages ?? keys).shape as number[];
+    const kvHeads = keys.shape[2] as number;
     const field = (name: RowField): Tensor => graph.slice(table, 1, ROW_FIELDS.indexOf(name), 1);
     const count = (length: number): Tensor => graph.apply("arange", [], { length });
     const byHead = [kvHeads, heads / kvHeads];
@@ -102,11 +124,14 @@ const attention: Op<AttentionAttrs> = {
     const wanted = graph.add(first, count(span));
     const seen = graph.apply("minimum", [wanted, field("last")]);
     const inRing = graph.sub(seen, graph.mul(graph.div(seen, capacity), capacity));
-    const entries = graph.stored(graph.add(graph.mul(field("sequence"), capacity), inRing));
+    const places = graph.add(graph.mul(field("sequence"), capacity), inRing);
+    const entries = graph.stored(
+      pages ? graph.apply("gather", [graph.reshape(pages, [sequences * capacity]), places]) : places,
+    );
     const gathered = (cache: Tensor, width: number, order: number[]): Tensor => {
       const floats =
         cache.dtype === "i32" ? graph.apply("unpack_bytes", [cache], { size: width }) : graph.slice(cache, 3, 0, width);
-      const all = graph.reshape(floats, [sequences * capacity, kvHeads, width]);
+      const all = graph.reshape(floats, [elementCount(cache.shape.slice(0, 2)), kvHeads, width]);
       return graph.unsqueeze(graph.transpose(graph.apply("gather", [all, entries]), order), 2);
     };
     const perKey = (x: Tensor): Tensor => graph.reshape(x, [rows, 1, 1, span]);

@@ -58,3 +58,8 @@ export function canRollBack(state: StateDeclaration, bounds: Bounds, kept: numbe
   if (state.kind !== "kv") return written - kept <= (bounds.rollback ?? 0);
   return written - cacheCapacity(state.window, bounds) <= Math.max(0, kept - (state.window ?? kept));
 }
+
+/** Whether it has an entry for every position of the context, and so can be kept in pages that sequences share. */
+export function isPageable(state: StateDeclaration, bounds: Bounds): boolean {
+  return state.kind === "kv" && cacheCapacity(state.window, bounds) === bounds.contextTokens;
+}

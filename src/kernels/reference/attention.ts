@@ -16,7 +16,7 @@ function cacheReader(memory: Memory, operand: number, size: number): (entry: num
 }
 
 export function runAttention(kernel: AttentionKernel, rows: number, memory: Memory): void {
-  const { heads, kvHeads, keySize, valueSize, capacity, scale, softCap, bias, sinks, ports } = kernel;
+  const { heads, kvHeads, keySize, valueSize, capacity, scale, softCap, bias, sinks, pages, ports } = kernel;
   if (kernel.merges) return;
   const [query, , , table] = ports.map((operand) => memory.read[operand]);
   const [key, value] = [cacheReader(memory, ports[1], keySize), cacheReader(memory, ports[2], valueSize)];
@@ -26,10 +26,12 @@ export function runAttention(kernel: AttentionKernel, rows: number, memory: Memo
     const first = Math.max(start, last + 1 - (kernel.window ?? capacity));
     for (let head = 0; head < heads; head++) {
       const at = row * heads + head;
-      const entries = range(last + 1 - first).map(
-        (index) =>
-          (sequence * capacity + ((first + index) % capacity)) * kvHeads + Math.floor(head / (heads / kvHeads)),
-      );
+      const entries = range(last + 1 - first).map((index) => {
+        const place = sequence * capacity + ((first + index) % capacity);
+        return (
+          (pages === undefined ? place : memory.read[pages](place)) * kvHeads + Math.floor(head / (heads / kvHeads))
+        );
+      });
       const scores = entries.map((entry, index) => {
         let sum = 0;
         for (let d = 0; d < keySize; d++) sum += query(at * keySize + d) * key(entry, d);

@@ -54,7 +54,7 @@ class AttentionWriter {
     const [module, heads] = [this.#module, this.#heads];
     const { splits, capacity, window, kvHeads, bias, valueSize: size } = this.#kernel;
     const perRow = this.#kernel.heads / heads.length;
-    const tile = ["own", "base", "position", "last", ...(bias ? ["bias"] : [])];
+    const tile = ["own", "base", "kvHead", "position", "last", ...(bias ? ["bias"] : [])];
     const passes = {
       ...(splits > 1 && { touch: this.#touch() }),
       score: this.#score(),
@@ -71,13 +71,8 @@ class AttentionWriter {
       set("first", add(get("first"), mul(get("split"), KEY_TILE))),
       when(op("i32.gt_s", get("first"), get("last")), "(return)"),
       set("own", this.#partialAt(get("split"))),
-      set(
-        "base",
-        add(
-          mul(this.#field("sequence"), capacity * kvHeads),
-          op("i32.div_u", op("i32.rem_u", get("query"), this.#kernel.heads), this.#kernel.heads / kvHeads),
-        ),
-      ),
+      set("base", mul(this.#field("sequence"), capacity)),
+      set("kvHead", op("i32.div_u", op("i32.rem_u", get("query"), this.#kernel.heads), this.#kernel.heads / kvHeads)),
       bias &&
         set(
           "bias",
@@ -152,9 +147,10 @@ class AttentionWriter {
   }
 
   #entryAt(operand: number, { entryBytes }: CacheReader, position: string): string {
-    const { window, capacity, kvHeads } = this.#kernel;
-    const place = window === undefined ? position : op("i32.rem_u", position, capacity);
-    return this.#module.address(operand, mul(add(get("base"), mul(place, kvHeads)), entryBytes));
+    const { window, capacity, kvHeads, pages } = this.#kernel;
+    const place = add(get("base"), window === undefined ? position : op("i32.rem_u", position, capacity));
+    const row = pages === undefined ? place : loadElement(this.#module, pages, place);
+    return this.#module.address(operand, mul(add(mul(row, kvHeads), get("kvHead")), entryBytes));
   }
 
   /** Runs `body` with `at` on each eighth of `size` floats. */
@@ -341,7 +337,7 @@ class AttentionWriter {
 
   #mix(): Lines {
     const [module, values, heads, layout] = [this.#module, this.#values, this.#heads, this.#layout];
-    const { window, capacity, kvHeads, ports } = this.#kernel;
+    const { window, capacity, kvHeads, ports, pages } = this.#kernel;
     const all = layout.best / 8;
     const chunks = range(
       [4, 3, 2].find((count) => all % count === 0 && 2 * count * heads.length <= MIXED_VECTORS) ?? 1,
@@ -351,6 +347,12 @@ class AttentionWriter {
     );
     const stride = kvHeads * values.entryBytes;
     const next = add(get("entry"), stride);
+    const inRing = op("select", get("ring"), next, op("i32.eq", next, add(get("ring"), capacity * stride)));
+    // Without pages, each key's value follows the last one's.
+    const [find, advance] =
+      pages === undefined
+        ? [undefined, set("entry", window === undefined ? next : inRing)]
+        : [set("entry", this.#entryAt(ports[2], values, get("key"))), set("key", add(get("key"), 1))];
     return hoistConstants([
       set("end", add(get("own"), mul(op("i32.sub", this.#tileEnd(), get("position")), 4))),
       set("start", this.#entryAt(ports[2], values, get("position"))),
@@ -358,13 +360,14 @@ class AttentionWriter {
       set("target", get("own")),
       loop("at", 0, all * values.chunkBytes, chunks.length * values.chunkBytes, [
         sums.map(({ head, vector, name }) => set(name, this.#access("v128.load", get("target"), head, 4 * vector))),
-        set("entry", get("start")),
+        find ? set("key", get("position")) : set("entry", get("start")),
         loop(
           "weight",
           get("own"),
           get("end"),
           4,
           [
+            find,
             chunks.map((chunk) =>
               values.read(`vv${chunk}_`, get("entry"), add(get("at"), chunk * values.chunkBytes), 8),
             ),
@@ -374,12 +377,7 @@ class AttentionWriter {
             sums.map(({ head, vector, name }) =>
               set(name, module.multiplyAdd(get(`vv${vector >> 1}_${vector & 1}`), get(`vweight${head}`), get(name))),
             ),
-            set(
-              "entry",
-              window === undefined
-                ? next
-                : op("select", get("ring"), next, op("i32.eq", next, add(get("ring"), capacity * stride))),
-            ),
+            advance,
           ],
           "i32.lt_u",
         ),

@@ -58,6 +58,8 @@ export interface ChatOptions {
   readonly mostTokens?: number;
 }
 
+const MOST_OPENING_TOKENS = 256;
+
 /** Turns messages into a prompt. Their text is data to the template: it is never read as one, nor as a control token. */
 export class ChatFormat {
   readonly #template: Template;
@@ -127,6 +129,19 @@ export class ChatFormat {
     const after = text.split(marker, 2)[1]?.trimStart() ?? "";
     const [first] = leadingTokens(after, 1, (start) => this.#tokenizer.encode(start, false)).tokens;
     return first !== undefined && this.#tokenizer.isSpecial(first) ? first : undefined;
+  }
+
+  /** The tokens with which a prompt opens the assistant's turn, or 0 if the template will not say. */
+  openingLength({ variables = {}, opening = "" }: ChatOptions): number {
+    try {
+      const [closed, open] = [false, true].map((opens) =>
+        this.#render([{ role: "user", content: "?" }], this.#escaping.whole(variables), opens),
+      );
+      const text = open.startsWith(closed) ? open.slice(closed.length) + opening : "";
+      return leadingTokens(text, MOST_OPENING_TOKENS, (start) => this.#tokenizer.encode(start, false)).tokens.length;
+    } catch {
+      return 0;
+    }
   }
 
   /** How the template writes a call. It gives nothing if the template does not show the model its tools, or writes no call. */

@@ -13,6 +13,8 @@ export type TextRequest = { readonly mostTokens: number } & (
 export interface EncodedPrompt extends LeadingTokens {
   /** For a chat: the token that closes the assistant's turn. */
   readonly endOfTurn?: number;
+  /** For a chat: how many tokens open that turn. A template may write them differently once the turn is history. */
+  readonly openingLength?: number;
 }
 
 export interface ChatSettings {
@@ -44,6 +46,7 @@ export class PromptEncoder {
       return {
         ...this.chatFormat.encode(request.messages, request),
         endOfTurn: this.chatFormat.endOfTurn(request.variables),
+        openingLength: this.chatFormat.openingLength(request),
       };
     return leadingTokens(request.text, request.mostTokens, (start) =>
       this.tokenizer.encode(request.lowerCase ? lowerCase(start) : start, true),

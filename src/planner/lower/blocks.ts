@@ -46,7 +46,10 @@ function entering({ graph, shard, tokens }: StepGraph, first: Block): Tensor {
   });
 }
 
-function sample(step: StepGraph, logits: Tensor, name = "history"): void {
+/** The state that holds the tokens of each sequence, for the repetition penalty. */
+export const HISTORY = "history";
+
+function sample(step: StepGraph, logits: Tensor, name = HISTORY): void {
   const { graph } = step;
   graph.block = "sampler";
   const { sequences, contextTokens } = step.options;
@@ -87,7 +90,7 @@ export function activationNames({ blocks }: HirModule): string[] {
 /**
  * Turns blocks into one step of the model, over two symbolic dims:
  * - `rows`: tokens going in. Inputs `tokens`, `slots` and `positions` say what each is and where it belongs, `row_table`
- *   which keys it attends to, and for LongRoPE, `lengths` how long its sequence is.
+ *   which keys it attends to, `pages` where a KV pool holds it, and for LongRoPE, `lengths` how long its sequence is.
  * - `outputs`: rows whose next token is wanted, perhaps none. Inputs `output_rows`, `draws` and `settings`.
  * The outputs are `next_tokens` and `logits`. A model that scores takes `targets`, and gives `log_probabilities`.
  */

@@ -11,7 +11,7 @@ import type { Diagnostic } from "../../plan/diagnostic.js";
 import { internalsOf } from "../../plan/execution-plan.js";
 import type { PlanDocument } from "../../plan/schema.js";
 import { deviceChain } from "../../plan/structure.js";
-import { contextTokensOf } from "../../planner/bounds.js";
+import { contextTokensOf, poolTokensOf } from "../../planner/bounds.js";
 import { hostBytes } from "../../planner/host-memory.js";
 import { activationNames } from "../../planner/lower/blocks.js";
 import { copiesOf, type Lifetime, type Program, regionBytes, stepsOf } from "../../planner/program.js";
@@ -32,6 +32,10 @@ export interface Explanation {
     readonly parameters: number;
     /** 0 for a tensor graph, which has `dims`. */
     readonly context_tokens: number;
+    /** If sequences share a pool of KV pages. */
+    readonly kv_pool_tokens?: number;
+    /** How many copies of a sequence's recurrent or windowed state are kept, for reusing a prefix. */
+    readonly snapshots?: number;
     readonly dims?: DimValues;
   };
   readonly device: DeviceSpec & { readonly description?: string };
@@ -142,6 +146,8 @@ export async function explain(validated: ValidatedPlan): Promise<Explanation> {
             ])
           : sum(pieces.map(({ rows, columns }) => rows * columns)),
       context_tokens: hir ? contextTokensOf(data, hir) : 0,
+      kv_pool_tokens: hir && poolTokensOf(data, hir),
+      snapshots: program.snapshots?.count,
       ...(hir ? {} : { dims: { ...program.variants[0].dims, ...data.limits.dims } }),
     },
     device: { ...spec, description: profile.description },

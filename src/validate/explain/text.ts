@@ -36,7 +36,16 @@ export function summaryRows({
             .map((dim) => dim.join(" = "))
             .join(", ") || "none",
         ]
-      : ["context", `${model.context_tokens} tokens`],
+      : [
+          "context",
+          [
+            `${model.context_tokens} tokens`,
+            model.kv_pool_tokens && `in a pool of ${model.kv_pool_tokens}`,
+            model.snapshots && `with room for ${model.snapshots} snapshots`,
+          ]
+            .filter(Boolean)
+            .join(", "),
+        ],
     ["dispatches", `${dispatches_per_token} a ${model.dims ? "run" : "token"}`],
     ...rankRows(ranks),
     ...tierRows(tiers),

@@ -56,7 +56,7 @@ function queryOf({ layout, tileRows }: Shape, slot: string): { row: string; quer
 
 /** A key outside the run's range may hold anything, so the nearest inside is read in its place. */
 const entryAt = ({ layout }: Shape, key: string): string =>
-  `(${entryOf(layout.kernel, `clamp(start + ${key}, run.first, run.last)`)})`;
+  `(${entryOf(layout, `clamp(start + ${key}, run.first, run.last)`)})`;
 
 /** Leaves `dots<key>`, the products of one of the thread's keys with the team's queries. */
 function multiplyKeys(shape: Shape): Lines {
@@ -226,7 +226,8 @@ export function flashAttention(kernel: AttentionKernel): WgslKernel {
         next_run = found;
       }
       let run = workgroupUniformLoad(&next_run);
-      let base = run.sequence * ${kernel.capacity * kernel.kvHeads} + first_head / ${kernel.heads / kernel.kvHeads};
+      let sequence = run.sequence;
+      let kv_head = first_head / ${kernel.heads / kernel.kvHeads};
       let in_run = (own_rows >= vec4(done)) & (own_rows < vec4(run.end));
       let firsts = ${perQuery((own) => `ranges[own_rows[${own}]].y`)};
       let lasts = ${perQuery((own) => `ranges[own_rows[${own}]].z`)};

@@ -70,7 +70,7 @@ export function registerAttention(kernel: AttentionKernel): WgslKernel {
     ${heads.map((head) => read(queries, `q${head}`, `(query + ${head})`, keyChunks))}
     ${startSoftmax(heads, quads.length)}
     for (var position = first + split * ${team} + lane; position <= last; position += ${kernel.splits * team}) {
-      let entry = ${entryOf(kernel, "position")};
+      let entry = ${entryOf(layout, "position")};
       ${read(keys, "k", "entry", keyChunks)}
       ${heads.map((head) => [`let score${head} = ${scoreOf(layout, biasRowOf(layout, head), product(head), "position")};`, advanceSoftmax(head)])}
       ${read(values, "v", "entry", chunks)}

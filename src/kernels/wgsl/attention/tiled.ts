@@ -93,7 +93,7 @@ export function tiledAttention(kernel: AttentionKernel): WgslKernel {
     for (var start = unit % ${kernel.splits} * ${tileKeys}; start < count; start += ${kernel.splits * tileKeys}) {
       let left = count - start;
       ${sliceKeys.map((key) => [
-        `let entry${key} = ${entryOf(kernel, `first + start + min(${keyOf(key)}, left - 1)`)};`,
+        `let entry${key} = ${entryOf(layout, `first + start + min(${keyOf(key)}, left - 1)`)};`,
         read(keys, `k${key}`, `entry${key}`, keyTurns, keyChunks),
         read(values, `v${key}`, `entry${key}`, valueTurns, chunks),
       ])}

@@ -80,20 +80,23 @@ export function firstOf(layout: Layout, row: string, last: string): string {
 /** From `unit`: `split`, `query` (the first of its rows of Q), `first` and `last` (positions), and what `entryOf` needs. */
 export function locateUnit(layout: Layout): Lines {
   const { kernel, heads } = layout;
-  const { kvHeads, capacity } = kernel;
   const field = (name: RowField): string => rowField(layout, "row", name);
   return code`
     let split = unit % ${kernel.splits};
     let query = unit / ${kernel.splits} * ${heads.length};
     let row = query / ${kernel.heads};
-    let base = ${field("sequence")} * ${capacity * kvHeads} + query % ${kernel.heads} / ${kernel.heads / kvHeads};
+    let sequence = ${field("sequence")};
+    let kv_head = query % ${kernel.heads} / ${kernel.heads / kernel.kvHeads};
     let last = ${field("last")};
     let first = ${firstOf(layout, "row", "last")};
     ${kernel.bias && `let bias_row = ${field("biasRow")} + query % ${kernel.heads} * ${kernel.bias.headStride};`}`;
 }
 
-export function entryOf({ capacity, kvHeads, window }: AttentionKernel, position: string): string {
-  return `base + ${window === undefined ? `(${position})` : modulo(position, capacity)} * ${kvHeads}`;
+/** The row of a cache that holds a position, for `sequence` and `kv_head`. */
+export function entryOf({ shader, kernel }: Layout, position: string): string {
+  const { capacity, kvHeads, window, pages } = kernel;
+  const place = `sequence * ${capacity} + ${window === undefined ? `(${position})` : modulo(position, capacity)}`;
+  return `${pages === undefined ? `(${place})` : loadElement(shader, pages, place)} * ${kvHeads} + kv_head`;
 }
 
 /** The row of the bias for a head of the unit. */

@@ -32,6 +32,7 @@ function joined(requests: readonly RunRequest[]): RunRequest {
   });
   return {
     inputs: Object.fromEntries(inputs),
+    edits: requests.flatMap(({ edits = [] }) => edits),
     dims: Object.fromEntries(
       ["rows", "outputs"].map((name) => [name, sum(requests.map((request) => dimOf(request, name)))]),
     ),
@@ -90,7 +91,7 @@ export class Batcher implements Runner {
 
   async #runNext(): Promise<void> {
     if (this.#waiting.length === 0) return;
-    // Those that the last step served are still on their way back.
+    // Yield once, so that sequences that just got a token can join this batch.
     await this.#host.yieldToEventLoop();
     const [first] = this.#waiting;
     const isAlike = ({ variant, requests }: Waiting): boolean =>
@@ -98,7 +99,13 @@ export class Batcher implements Runner {
       variant.predicts === first.variant.predicts &&
       requests.length === 1 &&
       !requests[0].onKernel;
-    const batch = isAlike(first) ? this.#waiting.filter(isAlike) : [first];
+    const widest = variantFor(this.program, "decode", Number.POSITIVE_INFINITY, first.variant.predicts) as Variant;
+    let rows = 0;
+    const fits = ({ requests }: Waiting): boolean => {
+      rows += dimOf(requests[0], "rows");
+      return rows <= widest.dims.rows;
+    };
+    const batch = isAlike(first) ? this.#waiting.filter(isAlike).filter(fits) : [first];
     this.#waiting = this.#waiting.filter((waiting) => !batch.includes(waiting));
     try {
       if (batch.length === 1)
