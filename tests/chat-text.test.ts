@@ -1,9 +1,9 @@
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
-import { ggufTokenizer } from "../src/models/gguf/tokenizer.js";
-import { tokenizerSettings } from "../src/models/gguf/vocabulary.js";
 import { ChatFormat } from "../src/models/text/chat.js";
-import { readTokenizer } from "../src/models/text/tokenizer.js";
+import { ggufTokenizer } from "../src/models/text/gguf/tokenizer.js";
+import { tokenizerSettings } from "../src/models/text/gguf/vocabulary.js";
+import { readTokenizer } from "../src/models/text/read-tokenizer.js";
 import { folderFiles } from "../src/node/folder-files.js";
 import { headerOf } from "./support/gguf.js";
 import { modelPath } from "./support/models.js";

@@ -1,5 +1,5 @@
 import { describe, expect, it, vi } from "vitest";
-import { load } from "../src/engine/load.js";
+import { load } from "../src/engine/tasks/load.js";
 import { validatePlan } from "../src/node/index.js";
 import { planrun, planrunJson } from "./support/cli.js";
 import { CPU, profileOf, REFERENCE, WEBGPU } from "./support/devices.js";

@@ -12,6 +12,7 @@ import {
   planText,
   scratchFile,
   scratchFolder,
+  scratchTree,
   withKeys,
 } from "./support/models.js";
 import { relativeError } from "./support/numbers.js";
@@ -193,5 +194,15 @@ it("the import check catches a later folder and Node in the core", () => {
   writeFileSync(join(source, "plan/a.ts"), 'import { b } from "../engine/b.js";\nawait import("node:fs");\n');
   expect(() => execFileSync(process.execPath, ["scripts/check-imports.mjs", source], { stdio: "pipe" })).toThrow(
     /later folder[\s\S]*node:fs/,
+  );
+});
+
+it("the import check catches a cycle of sub-folders that is no cycle of files", () => {
+  const source = scratchTree({
+    "plan/one/a.ts": 'import { b } from "../two/b.js";',
+    "plan/two/c.ts": 'import { d } from "../one/d.js";',
+  });
+  expect(() => execFileSync(process.execPath, ["scripts/check-imports.mjs", source], { stdio: "pipe" })).toThrow(
+    /a cycle: plan.one > plan.two > plan.one/,
   );
 });

@@ -3,8 +3,16 @@ import { mkdirSync, writeFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { describe, expect, it } from "vitest";
-import { Claimant, createBoard, DONE, isFinished, NEXT, POSTED, post } from "../src/engine/backends/cpu/board.js";
-import { load } from "../src/engine/load.js";
+import {
+  Claimant,
+  createWorkQueue,
+  DONE,
+  isFinished,
+  NEXT,
+  POSTED,
+  post,
+} from "../src/engine/devices/backends/cpu/work-queue.js";
+import { load } from "../src/engine/tasks/load.js";
 import { GraphBuilder } from "../src/graph/builder.js";
 import { cpuQuota } from "../src/node/cpu.js";
 import { nodeHost } from "../src/node/host.js";
@@ -144,7 +152,7 @@ describe("the thread pool", () => {
   });
 
   it("runs phases in order when its tickets wrap around", () => {
-    const board = createBoard();
+    const board = createWorkQueue();
     for (const counter of [NEXT, DONE, POSTED]) board[counter] = 2 ** 31 - 4;
     const calls = [];
     const claimant = new Claimant(board, [(from, to, rows) => calls.push([rows, from, to])], 0);

@@ -1,17 +1,17 @@
 import { readFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { describe, expect, it, vi } from "vitest";
+import { explain } from "../src/advise/explain/explanation.js";
 import { promptLookup } from "../src/engine/drafting/drafters.js";
 import { Speculation } from "../src/engine/drafting/speculation.js";
-import { Sequence } from "../src/engine/generation/sequence.js";
-import { GREEDY as GREEDY_SAMPLING } from "../src/engine/generation/settings.js";
-import { openTensorFile } from "../src/engine/graphs/open-graph.js";
+import { Sequence } from "../src/engine/kv/sequence.js";
+import { GREEDY as GREEDY_SAMPLING } from "../src/engine/settings.js";
+import { openTensorFile } from "../src/engine/tasks/graphs/open-graph.js";
 import { readParam } from "../src/graph/param.js";
 import { tensorFileBytes } from "../src/models/tensor-file.js";
 import { saveFile } from "../src/node/files.js";
 import { nodeHost } from "../src/node/host.js";
 import { planExecution, validatePlan } from "../src/node/index.js";
-import { explain } from "../src/validate/explain/explanation.js";
 import predicted from "./fixtures/predictor.json";
 import { planrun, planrunJson } from "./support/cli.js";
 import { CPU, REFERENCE, WEBGPU } from "./support/devices.js";
@@ -194,7 +194,7 @@ describe("the embedded predictor", () => {
     const seen = [];
     const { step } = Sequence.prototype;
     await withLoaded(HYBRID, { ...embedded(3), limits: { kv_dtype: "f32" } }, (session) =>
-      session.withSeat(async ({ slots }) => {
+      session.withLoadedModel(async ({ slots }) => {
         const { sequence, drafting } = slots.take([], "none");
         for (const start of [0, 8, 16])
           await sequence.step("prefill", predicted.tokens.slice(start, Math.min(start + 8, 19)));

@@ -1,7 +1,7 @@
 import { truncateSync } from "node:fs";
 import { join } from "node:path";
 import { expect, it, vi } from "vitest";
-import { load } from "../src/engine/load.js";
+import { load } from "../src/engine/tasks/load.js";
 import { nodeHost } from "../src/node/host.js";
 import { CPU, REFERENCE, WEBGPU } from "./support/devices.js";
 import { EXPECTED, editedModel, GREEDY, modelPath, planOf } from "./support/models.js";

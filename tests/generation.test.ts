@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { resolveSettings } from "../src/engine/generation/settings.js";
+import { resolveSettings } from "../src/engine/settings.js";
 import { loadModel, openSession, planExecution, validatePlan } from "../src/node/index.js";
 import { regionBytes } from "../src/planner/program.js";
 import { CPU, DEVICES } from "./support/devices.js";

@@ -2,7 +2,7 @@ import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import Ajv from "ajv";
 import { describe, expect, it } from "vitest";
-import { openTensorFile } from "../src/engine/graphs/open-graph.js";
+import { openTensorFile } from "../src/engine/tasks/graphs/open-graph.js";
 import { DOCUMENT_OPS } from "../src/graph/document/schema.js";
 import { readParam } from "../src/graph/param.js";
 import { tensorFileBytes } from "../src/models/tensor-file.js";

@@ -1,8 +1,8 @@
 import { describe, expect, it, vi } from "vitest";
 import { madeUpWeight } from "../src/engine/checks/operands.js";
 import { runJob, withJob } from "../src/engine/checks/run-graph.js";
-import { Device } from "../src/engine/device.js";
-import { replay } from "../src/engine/record/replay.js";
+import { DevicePool } from "../src/engine/loading/device-pool.js";
+import { replay } from "../src/engine/replay/replay.js";
 import { profileKernels } from "../src/engine/tuning/kernel-profile.js";
 import { GraphBuilder } from "../src/graph/builder.js";
 import { affineFormat } from "../src/graph/format.js";
@@ -47,7 +47,7 @@ it.each(
     geometries: feature === SUBGROUP_MATRICES ? MATRIX_GEOMETRIES : HARDWARE_GEOMETRIES,
     features: ADAPTER_FEATURES,
   });
-  const device = await Device.open(host, profile, { onNotice: (notice) => notices.push(notice) });
+  const device = await new DevicePool(host).open(profile, { onNotice: (notice) => notices.push(notice) });
   expect(notices).toEqual([expect.stringContaining(`failed its test of ${feature}`)]);
   expect(device.profile.features).toEqual(ADAPTER_FEATURES.filter((name) => name !== feature));
   expect([buffers.size, device.counters.peakBytes]).toEqual([0, 0]);
@@ -68,7 +68,7 @@ const FLUSHING = {
 it("a webgpu driver that flushes f16 subnormals is found out, and then reads every f16 number exactly", async () => {
   const { host } = watchedHost(FLUSHING);
   const notices = [];
-  const device = await Device.open(host, profileOf(WEBGPU), { onNotice: (notice) => notices.push(notice) });
+  const device = await new DevicePool(host).open(profileOf(WEBGPU), { onNotice: (notice) => notices.push(notice) });
   expect([notices, device.profile.features]).toEqual([
     [expect.stringContaining("small f16 numbers")],
     [FLUSHES_HALVES],
@@ -89,7 +89,7 @@ it("a webgpu driver that flushes f16 subnormals is found out, and then reads eve
 
 it("webgpu cuts a step into submissions by its work, and a small one not at all", async () => {
   const { host, devices } = watchedHost();
-  const device = await Device.open(host, profileOf(WEBGPU));
+  const device = await new DevicePool(host).open(profileOf(WEBGPU));
   const submissionsFor = async (rows) => {
     const graph = new GraphBuilder();
     const w = graph.param("w", [4096, 4096], affineFormat(2, 64));
@@ -177,7 +177,7 @@ describe("with hardware geometries, a llama token on webgpu", () => {
 
   it("reads every weight once", () =>
     withModel(model, keys, async (session) => {
-      const kernels = await session.withSeat(({ sequence }) =>
+      const kernels = await session.withLoadedModel(({ sequence }) =>
         profileKernels(sequence, { prompt: [1], decodeSteps: 1, runs: 1 }),
       );
       const operations = kernels

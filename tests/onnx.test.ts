@@ -1,7 +1,8 @@
 import { cpSync, readFileSync, renameSync, symlinkSync, truncateSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { describe, expect, it } from "vitest";
-import { openTensorFile } from "../src/engine/graphs/open-graph.js";
+import { explain } from "../src/advise/explain/explanation.js";
+import { openTensorFile } from "../src/engine/tasks/graphs/open-graph.js";
 import { readParam } from "../src/graph/param.js";
 import { isRefusal } from "../src/host/errors.js";
 import { readModel } from "../src/models/model.js";
@@ -11,7 +12,6 @@ import { tensorFileBytes } from "../src/models/tensor-file.js";
 import { saveFile } from "../src/node/files.js";
 import { nodeHost } from "../src/node/host.js";
 import { loadEmbedder, loadGraph, validatePlan } from "../src/node/index.js";
-import { explain } from "../src/validate/explain/explanation.js";
 import fixture from "./fixtures/onnx/expected.json";
 import { planrun, planrunJson } from "./support/cli.js";
 import { CPU, DEVICES, REFERENCE, WEBGPU } from "./support/devices.js";

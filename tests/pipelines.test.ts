@@ -3,7 +3,7 @@ import { readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { promisify } from "node:util";
 import { describe, expect, it } from "vitest";
-import { load } from "../src/engine/load.js";
+import { load } from "../src/engine/tasks/load.js";
 import { readModel } from "../src/models/model.js";
 import { nodeHost } from "../src/node/host.js";
 import { AotCache, CompilePipeline, Graph, JitRuntime, ModelCompilePipeline } from "../src/node/index.js";

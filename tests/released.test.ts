@@ -1,9 +1,9 @@
 import { readFileSync } from "node:fs";
 import { resolve } from "node:path";
 import { expect, it } from "vitest";
-import { parseGraphRecord, replayGraph } from "../src/engine/record/graph-record.js";
-import { replay } from "../src/engine/record/replay.js";
 import { parseRecord, sealsOf } from "../src/engine/record/schema.js";
+import { parseGraphRecord, replayGraph } from "../src/engine/replay/graph-record.js";
+import { replay } from "../src/engine/replay/replay.js";
 import { NUMERICS_VERSION } from "../src/kernels/numerics.js";
 import { nodeHost } from "../src/node/host.js";
 import { ExecutionPlan, Graph, loadGraph, loadModel, validatePlan } from "../src/node/index.js";

@@ -12,8 +12,8 @@ import {
 import { join } from "node:path";
 import { setTimeout } from "node:timers/promises";
 import { describe, expect, it } from "vitest";
-import { GREEDY } from "../src/engine/generation/settings.js";
-import { loadSeat } from "../src/engine/seat.js";
+import { loadOnCandidate } from "../src/engine/loading/loaded-model.js";
+import { GREEDY } from "../src/engine/settings.js";
 import { Places, Usage } from "../src/engine/weights/places.js";
 import { readModel } from "../src/models/model.js";
 import { nodeHost } from "../src/node/host.js";
@@ -120,10 +120,16 @@ it.each([CPU, WEBGPU])(
     const logitsUnder = async (keys) => {
       const plan = planOf({ limits: { context_tokens: 32, prefill_chunk_tokens: 8 }, ...keys });
       const program = planModel(internalsOf(plan).data, model.graph, profile);
-      const seat = await loadSeat(nodeHost, plan, model, { spec, ranks: [{ rank: 0, spec, profile, program }] }, {});
-      await seat.sequence.step("prefill", PROMPT.slice(0, 8));
-      const { logits } = await seat.sequence.step("decode", [3], GREEDY, { logits: true });
-      await seat.dispose();
+      const loaded = await loadOnCandidate(
+        nodeHost,
+        plan,
+        model,
+        { spec, ranks: [{ rank: 0, spec, profile, program }] },
+        {},
+      );
+      await loaded.sequence.step("prefill", PROMPT.slice(0, 8));
+      const { logits } = await loaded.sequence.step("decode", [3], GREEDY, { logits: true });
+      await loaded.dispose();
       return [logits, program.regions.map(({ id }) => id)];
     };
     const [expected] = await logitsUnder({ expert_cache: { device_budget_bytes: 0 } });

@@ -1,8 +1,8 @@
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
-import { TextStream } from "../src/engine/generation/text-stream.js";
+import { TextStream } from "../src/engine/tasks/generation/text-stream.js";
 import { ChatFormat } from "../src/models/text/chat.js";
-import { readTokenizer } from "../src/models/text/tokenizer.js";
+import { readTokenizer } from "../src/models/text/read-tokenizer.js";
 import { folderFiles } from "../src/node/folder-files.js";
 import { EXPECTED, editedModel, modelPath } from "./support/models.js";
 

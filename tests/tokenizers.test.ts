@@ -1,8 +1,8 @@
 import { createHash } from "node:crypto";
 import { describe, expect, it } from "vitest";
-import { PRE_TOKENIZERS as GGUF_PRE_TOKENIZERS } from "../src/models/gguf/pre-tokenizers.js";
-import { ggufTokenizer } from "../src/models/gguf/tokenizer.js";
-import { tokenizerSettings } from "../src/models/gguf/vocabulary.js";
+import { PRE_TOKENIZERS as GGUF_PRE_TOKENIZERS } from "../src/models/text/gguf/pre-tokenizers.js";
+import { ggufTokenizer } from "../src/models/text/gguf/tokenizer.js";
+import { tokenizerSettings } from "../src/models/text/gguf/vocabulary.js";
 import { NORMALIZERS, normalizerOf } from "../src/models/text/json/normalizers.js";
 import { PRE_TOKENIZERS, preTokenizerOf } from "../src/models/text/json/pre-tokenizers.js";
 import { SUBWORD_MODELS } from "../src/models/text/json/subwords.js";

@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { CallSplitter } from "../src/engine/generation/call-splitter.js";
+import { CallSplitter } from "../src/engine/tasks/generation/call-splitter.js";
 import { ChatFormat } from "../src/models/text/chat.js";
 
 /** A token is a character, but for one that is special. */

@@ -1,7 +1,7 @@
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
 import { describe, expect, it } from "vitest";
-import { openTensorFile } from "../src/engine/graphs/open-graph.js";
+import { openTensorFile } from "../src/engine/tasks/graphs/open-graph.js";
 import { readParam } from "../src/graph/param.js";
 import { nodeHost } from "../src/node/host.js";
 import { Graph, loadGraph, openSession, validatePlan } from "../src/node/index.js";

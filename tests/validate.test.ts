@@ -117,7 +117,7 @@ describe("the model stage and the planner", () => {
     expect(await refusal({ limits: { context_tokens: 161 } }, { model })).toMatchObject([{ code: "context_too_long" }]);
     const tiny = machine(profileOf(GPU, { limits: { maxStorageBufferBindingSize: 8192 } }));
     expect(await refusal({}, { model, profile: tiny })).toMatchObject([
-      { code: "does_not_fit", hint: "lower limits.context_tokens" },
+      { code: "does_not_fit", hint: "lower limits.context_tokens, or limits.kv_pool_tokens" },
     ]);
   });
 

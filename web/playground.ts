@@ -1,4 +1,6 @@
 import { stringify } from "yaml";
+import { type Explanation, explain } from "../src/advise/explain/explanation.js";
+import { explanationPage } from "../src/advise/explain/html.js";
 import {
   type ChatMessage,
   ExecutionPlan,
@@ -12,8 +14,6 @@ import { messageOf } from "../src/host/errors.js";
 import { deviceName } from "../src/host/profile.js";
 import { formatBytes } from "../src/host/text.js";
 import { formatDiagnostic } from "../src/plan/diagnostic.js";
-import { type Explanation, explain } from "../src/validate/explain/explanation.js";
-import { explanationPage } from "../src/validate/explain/html.js";
 import { chatOnServer, KeyNeeded, servedPlan } from "./server.js";
 
 const DEFAULT_PLAN = `schema_version: 4

@@ -1,6 +1,6 @@
+import type { Explanation } from "../src/advise/explain/explanation.js";
 import { chunksOf } from "../src/browser/fetch.js";
 import type { ChatMessage } from "../src/models/text/chat.js";
-import type { Explanation } from "../src/validate/explain/explanation.js";
 
 /** The playground's calls of the server that hosts it. */
 

@@ -1,4 +1,4 @@
-import { cpuWorker } from "../engine/backends/cpu/worker.js";
+import { cpuWorker } from "../engine/devices/backends/cpu/worker.js";
 
 const receive = cpuWorker();
 self.onmessage = ({ data }) => receive(data);

@@ -1,8 +1,8 @@
-import type { Request } from "../engine/generation/prompter.js";
-import { type GenerationResult, type Reply, type ReplyChunk, startReply } from "../engine/generation/reply.js";
-import type { GenerateOptions } from "../engine/generation/settings.js";
-import type { LoadOptions } from "../engine/load.js";
-import type { Session } from "../engine/session.js";
+import type { GenerateOptions } from "../engine/settings.js";
+import type { Request } from "../engine/tasks/generation/prompter.js";
+import { type GenerationResult, type Reply, type ReplyChunk, startReply } from "../engine/tasks/generation/reply.js";
+import type { Session } from "../engine/tasks/generation/session.js";
+import type { LoadOptions } from "../engine/tasks/load.js";
 import { PlanrunError } from "../host/errors.js";
 import type { ChatMessage } from "../models/text/chat.js";
 import { type ExecutionPlan, internalsOf } from "../plan/execution-plan.js";

@@ -1,8 +1,8 @@
-import { useHost } from "../engine/current-host.js";
-import type { Request } from "../engine/generation/prompter.js";
-import type { GenerateOptions } from "../engine/generation/settings.js";
-import { type LoadOptions, load } from "../engine/load.js";
-import type { ModelSession } from "../engine/session.js";
+import { useHost } from "../api/current-host.js";
+import type { GenerateOptions } from "../engine/settings.js";
+import type { Request } from "../engine/tasks/generation/prompter.js";
+import type { ModelSession } from "../engine/tasks/generation/session.js";
+import { type LoadOptions, load } from "../engine/tasks/load.js";
 import { ExecutionPlan } from "../plan/execution-plan.js";
 import { browserHost } from "./host.js";
 import { type AnswerMessage, type CallMessage, plainError } from "./messages.js";

@@ -19,7 +19,7 @@ const REFUSAL_CODES = [
   "graph_invalid",
   "input_invalid",
   "context_exceeded",
-  "ranks_disagree",
+  "membersdisagree",
   "transport_unavailable",
 ] as const;
 

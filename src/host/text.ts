@@ -109,3 +109,6 @@ export function bytesOfBase64(encoded: string): Uint8Array {
   for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
   return bytes;
 }
+
+/** A token may be a byte-order mark, which a decoder would otherwise drop. */
+export const UTF8 = new TextDecoder("utf-8", { ignoreBOM: true });

@@ -60,7 +60,7 @@ export interface ReduceKernel extends KernelBase {
 }
 
 /** A dot product of the input row with the row `weightRow` (an instruction of the body) of a weight matrix. */
-export interface Tap {
+export interface DotProduct {
   readonly operand: number;
   readonly weightRow: number;
 }
@@ -68,7 +68,7 @@ export interface Tap {
 /** One of a linear kernel's results. Each of its columns takes its taps, and the body is their epilogue. */
 export interface Section {
   readonly columns: number;
-  readonly taps: readonly Tap[];
+  readonly taps: readonly DotProduct[];
   readonly body: Body;
 }
 

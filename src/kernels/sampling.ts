@@ -90,21 +90,21 @@ function bestToken(scores: Float32Array): number {
 }
 
 /** The logits that the cpu backend sums up at a time, as three words: the checksum, the greatest, and the greatest magnitude's bits. */
-export const SURVEY = { logits: 512, words: 3 } as const;
+export const LOGIT_STATS = { logits: 512, words: 3 } as const;
 
 /** The checksum, and `bestToken`. With `blocks`, which sum up every whole block, only the best one and the rest are read. */
-export function survey(logits: Float32Array, blocks?: Float32Array): { checksum: number; likeliest: number } {
+export function logitStats(logits: Float32Array, blocks?: Float32Array): { checksum: number; likeliest: number } {
   const wordsOf = ({ buffer, byteOffset, length }: Float32Array): Int32Array =>
     new Int32Array(buffer, byteOffset, length);
   const [bits, words] = [wordsOf(logits), wordsOf(blocks ?? logits)];
-  const count = blocks ? Math.floor(logits.length / SURVEY.logits) : 0;
-  const rest = count * SURVEY.logits;
+  const count = blocks ? Math.floor(logits.length / LOGIT_STATS.logits) : 0;
+  const rest = count * LOGIT_STATS.logits;
   let [checksum, start, best] = [0, 0, Number.NEGATIVE_INFINITY];
   let allFinite = true;
   for (let block = 0; blocks && block < count; block++) {
-    const at = block * SURVEY.words;
+    const at = block * LOGIT_STATS.words;
     checksum = (checksum + words[at]) | 0;
-    if (blocks[at + 1] > best) [start, best] = [block * SURVEY.logits, blocks[at + 1]];
+    if (blocks[at + 1] > best) [start, best] = [block * LOGIT_STATS.logits, blocks[at + 1]];
     allFinite &&= words[at + 2] < INFINITY_BITS;
   }
   for (let token = rest; token < bits.length; token++)

@@ -4,7 +4,7 @@ import type { Host, ModelFiles, ModelReference, TransferOptions } from "../host/
 import { sum } from "../host/numbers.js";
 import type { GenerationSettings } from "../plan/schema.js";
 import { FileGate } from "./file-gate.js";
-import { readGgufModel } from "./gguf/model.js";
+import { readGgufModel } from "./gguf-model.js";
 import { type GraphModel, readGraphModel } from "./graph-model.js";
 import { isGraphModel } from "./kinds.js";
 import { locateWeights } from "./locate.js";

@@ -1,7 +1,7 @@
 import { PlanrunError } from "../host/errors.js";
 import type { ModelFiles } from "../host/host.js";
 import { readGgufCheckpoint } from "./gguf/files.js";
-import { ggufCatalogOf } from "./gguf/model.js";
+import { ggufCatalogOf } from "./gguf-model.js";
 import { locateWeights } from "./locate.js";
 import type { Model, ModelSource } from "./model.js";
 import { catalogOf, INDEX_SUFFIX, readNamed } from "./safetensors-model.js";

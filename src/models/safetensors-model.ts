@@ -11,7 +11,7 @@ import { type Json, parseWith, readJson } from "./json.js";
 import type { Model } from "./model.js";
 import { readSafetensorsHeader } from "./safetensors.js";
 import { type Checkpoint, FLOAT_ENCODINGS, type StoredTensor, type WeightFile } from "./stored.js";
-import { readTokenizer, TOKENIZER_FILES } from "./text/tokenizer.js";
+import { readTokenizer, TOKENIZER_FILES } from "./text/read-tokenizer.js";
 import { refuseUntakenSafetensors } from "./untaken.js";
 import { predictorReader, WeightCatalog } from "./weights.js";
 

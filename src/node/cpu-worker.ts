@@ -1,4 +1,4 @@
 import { parentPort } from "node:worker_threads";
-import { cpuWorker } from "../engine/backends/cpu/worker.js";
+import { cpuWorker } from "../engine/devices/backends/cpu/worker.js";
 
 parentPort?.on("message", cpuWorker());

@@ -1,7 +1,7 @@
-import { useHost } from "../engine/current-host.js";
+import { useHost } from "../api/current-host.js";
 import { nodeHost } from "./host.js";
 
 useHost(nodeHost);
 
-export * from "../engine/api.js";
-export * from "../engine/exports.js";
+export * from "../api/exports.js";
+export * from "../api/functions.js";

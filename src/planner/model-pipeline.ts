@@ -11,9 +11,9 @@ import { dataOf, type Module } from "./modules.js";
 import type { KernelDispatch } from "./passes/legalize.js";
 import { COMPILE_KEYS, type CompileOptions, CompilePipeline, type LowerOptions } from "./pipeline.js";
 import type { BindingManifest, Program } from "./program.js";
-import { paramEntries } from "./specialize.js";
+import { paramEntries } from "./schedule/specialize.js";
+import type { LirTemplate } from "./schedule/template.js";
 import { profileOf, type TargetDevice } from "./target.js";
-import type { LirTemplate } from "./template.js";
 import type { Transformation } from "./transformation.js";
 
 export type ModelCompileOptions = CompileOptions & LowerOptions;

@@ -3,9 +3,9 @@ import type { PackedFormat } from "../graph/format.js";
 import { Graph, graphData } from "../graph/graph.js";
 import type { GraphData } from "../graph/node.js";
 import { PlanrunError } from "../host/errors.js";
-import type { FusionReport } from "./fuse.js";
-import type { FusedGroup } from "./group.js";
-import type { LirTemplate } from "./template.js";
+import type { FusionReport } from "./fusion/fuse.js";
+import type { FusedGroup } from "./fusion/group.js";
+import type { LirTemplate } from "./schedule/template.js";
 
 /** MIR: a tensor graph with symbolic dims. */
 export interface MirModule {

@@ -3,7 +3,7 @@ import type { Graph } from "../graph/graph.js";
 import { PlanrunError } from "../host/errors.js";
 import { demandKeys } from "../host/options.js";
 import type { Binding } from "./binding.js";
-import { type FusionReport, fuse } from "./fuse.js";
+import { type FusionReport, fuse } from "./fusion/fuse.js";
 import type { LoweringOptions } from "./lower/blocks.js";
 import { lowerBlocks } from "./lower/blocks.js";
 import { lowerWholeSequences } from "./lower/whole-sequences.js";
@@ -11,9 +11,9 @@ import { dataOf, type FusedMirModule, type MirModule, type Module, type Source }
 import { checkLegality, type KernelDispatch, type KernelDispatchConfig } from "./passes/legalize.js";
 import { preprocess } from "./passes/preprocess.js";
 import type { Program } from "./program.js";
-import { specialize } from "./specialize.js";
+import { specialize } from "./schedule/specialize.js";
+import { type ArenaOptions, type LirTemplate, planTemplates } from "./schedule/template.js";
 import { profileOf, type Target, type TargetDevice, targetOf } from "./target.js";
-import { type ArenaOptions, type LirTemplate, planTemplates } from "./template.js";
 import { backwardGraph, differentiate, gradientName, lossOf, withMutableParams } from "./training/gradients.js";
 import { type OptimizerOptions, optimizerOf, stepGraph } from "./training/optimizer.js";
 import { packingOf } from "./transformation.js";
@@ -133,6 +133,7 @@ export class CompilePipeline {
     demandKeys("the lowering of a model", options, [
       "contextTokens",
       "sequences",
+      "poolTokens",
       "maxRows",
       "kvFormat",
       "inspect",

@@ -8,10 +8,10 @@ import type { HostedAotCache } from "./aot-cache.js";
 import { type CompilePipeline, type TrainingOptions, type TrainingTemplates, trainingTemplates } from "./pipeline.js";
 import { pipelineFor } from "./plan-model.js";
 import { linkPrograms, type Program, type Region } from "./program.js";
+import type { LirTemplate } from "./schedule/template.js";
 import { batchDimOf, shareBatch } from "./sharding/batch.js";
 import { cutAtExchanges } from "./sharding/exchanges.js";
 import { deal } from "./sharding/ranks.js";
-import type { LirTemplate } from "./template.js";
 import { packingOf } from "./transformation.js";
 
 /** A tensor graph that is to be run under a plan, and perhaps trained. */

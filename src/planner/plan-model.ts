@@ -4,17 +4,17 @@ import { type DeviceProfile, deviceName, hasOwnMemory, usableBytes } from "../ho
 import type { PlanData } from "../plan/schema.js";
 import { worldSize } from "../plan/structure.js";
 import { boundsOf, drafterBoundsOf, draftTokensOf, poolTokensOf } from "./bounds.js";
-import { hostBytes } from "./host-memory.js";
 import type { LoweringOptions } from "./lower/blocks.js";
 import { lowerBlocks, lowerPredictor } from "./lower/blocks.js";
+import { hostBytes } from "./memory/host-memory.js";
+import { withSnapshots } from "./memory/snapshots.js";
 import { CompilePipeline } from "./pipeline.js";
 import { linkPrograms, type Program, regionBytes } from "./program.js";
 import { planResidency, type ResidencyRequest, type Room } from "./residency/index.js";
+import { specialize } from "./schedule/specialize.js";
+import { type LirTemplate, planTemplates } from "./schedule/template.js";
 import { cutAtExchanges } from "./sharding/exchanges.js";
-import { withSnapshots } from "./snapshots.js";
-import { specialize } from "./specialize.js";
 import { batchedGeometries, type Target, targetOf } from "./target.js";
-import { type LirTemplate, planTemplates } from "./template.js";
 
 const RUNTIME = ["rows", "outputs"];
 

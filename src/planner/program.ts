@@ -4,7 +4,7 @@ import type { ExchangeAttrs } from "../graph/ops/exchange.js";
 import type { Phase } from "../host/geometry.js";
 import { type DeviceSpec, deviceName } from "../host/profile.js";
 import type { Kernel, Rows } from "../kernels/kernel.js";
-import type { FusionReport } from "./fuse.js";
+import type { FusionReport } from "./fusion/fuse.js";
 
 export const REGION_KINDS = ["weight", "table", "state", "arena", "scratch", "input", "uniform", "readback"] as const;
 export type RegionKind = (typeof REGION_KINDS)[number];
@@ -36,7 +36,7 @@ export interface Piece extends Matrix {
 }
 
 /** Memory that outlives a run, bound as a whole. The params that only one kernel reads share a slot. */
-export interface Slot extends Range {
+export interface WeightBinding extends Range {
   /** The block that first uses it. */
   readonly block?: string;
   /** If it is not loaded once and for all: where it waits. A cached expert's slot is an offset within a place of any bank. */
@@ -178,7 +178,7 @@ export interface Program {
   readonly stage: "program";
   readonly device: DeviceSpec;
   readonly regions: readonly Region[];
-  readonly slots: readonly Slot[];
+  readonly slots: readonly WeightBinding[];
   readonly kernels: readonly Kernel[];
   readonly variants: readonly Variant[];
   readonly rejectedFusions: FusionReport["rejected"];
@@ -235,6 +235,6 @@ export function dispatchesPerToken(program: Program): number {
 }
 
 /** A cached expert's slot stands for every expert of its layer. */
-export function copiesOf({ expertCache }: Program, { tier, block }: Slot): number {
+export function copiesOf({ expertCache }: Program, { tier, block }: WeightBinding): number {
   return (tier === "expert_cache" && expertCache?.layers.find((layer) => layer.block === block)?.experts) || 1;
 }

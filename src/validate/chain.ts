@@ -3,7 +3,7 @@ import { exampleDevices, selects } from "../plan/device-names.js";
 import { type Finding, fault, type Path } from "../plan/diagnostic.js";
 import type { PlanData } from "../plan/schema.js";
 import { deviceChain, type PlacedDevice } from "../plan/structure.js";
-import { estimateSeconds } from "../planner/cost.js";
+import { estimateSeconds } from "../planner/cost/estimate.js";
 import { regionBytes } from "../planner/program.js";
 import type { checkDevice } from "./device.js";
 import type { Machine } from "./machine.js";

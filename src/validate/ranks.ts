@@ -4,7 +4,7 @@ import { formatBytes } from "../host/text.js";
 import { type Finding, fault, type Path } from "../plan/diagnostic.js";
 import type { PlanData } from "../plan/schema.js";
 import { type PlacedDevice, worldSize } from "../plan/structure.js";
-import { hostBytes } from "../planner/host-memory.js";
+import { hostBytes } from "../planner/memory/host-memory.js";
 import { type Program, regionBytes } from "../planner/program.js";
 import { replicaSize } from "../planner/sharding/ranks.js";
 import { shardModel } from "../planner/sharding/shard.js";

@@ -1,9 +1,9 @@
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
-import { PRE_TOKENIZERS } from "../../src/models/gguf/pre-tokenizers.js";
-import { ggufTokenizer } from "../../src/models/gguf/tokenizer.js";
-import { tokenizerSettings } from "../../src/models/gguf/vocabulary.js";
 import { ChatFormat } from "../../src/models/text/chat.js";
+import { PRE_TOKENIZERS } from "../../src/models/text/gguf/pre-tokenizers.js";
+import { ggufTokenizer } from "../../src/models/text/gguf/tokenizer.js";
+import { tokenizerSettings } from "../../src/models/text/gguf/vocabulary.js";
 import fixture from "../fixtures/gguf.json";
 import { headerOf } from "../support/gguf.js";
 

@@ -1,5 +1,5 @@
 import { describe, expect, it } from "vitest";
-import { loadGraph } from "../../src/engine/load.js";
+import { loadGraph } from "../../src/engine/tasks/load.js";
 import { GraphBuilder } from "../../src/graph/builder.js";
 import { floatToHalf } from "../../src/graph/half.js";
 import { bytesOf, lazyArray } from "../../src/graph/param.js";

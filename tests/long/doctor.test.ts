@@ -2,7 +2,7 @@ import { readFileSync, writeFileSync } from "node:fs";
 import { homedir } from "node:os";
 import { join } from "node:path";
 import { expect, it } from "vitest";
-import { runDoctor } from "../../src/engine/checks/doctor.js";
+import { runDoctor } from "../../src/engine/doctor/doctor.js";
 import { deviceName, profileSchema } from "../../src/host/profile.js";
 import { planrun, planrunJson } from "../support/cli.js";
 import { WEBGPU } from "../support/devices.js";

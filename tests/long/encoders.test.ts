@@ -1,6 +1,6 @@
 import { join } from "node:path";
 import { describe, expect, it } from "vitest";
-import { openTensorFile } from "../../src/engine/graphs/open-graph.js";
+import { openTensorFile } from "../../src/engine/tasks/graphs/open-graph.js";
 import { readParam } from "../../src/graph/param.js";
 import { nodeHost } from "../../src/node/host.js";
 import { loadEmbedder } from "../../src/node/index.js";

@@ -1,7 +1,7 @@
 import fc from "fast-check";
 import { describe, expect, it, vi } from "vitest";
-import { Sequence } from "../../src/engine/generation/sequence.js";
-import { GREEDY } from "../../src/engine/generation/settings.js";
+import { Sequence } from "../../src/engine/kv/sequence.js";
+import { GREEDY } from "../../src/engine/settings.js";
 import { readModel } from "../../src/models/model.js";
 import { nodeHost } from "../../src/node/host.js";
 import { CompilePipeline } from "../../src/planner/pipeline.js";

@@ -1,9 +1,9 @@
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
+import { explain } from "../../src/advise/explain/explanation.js";
 import { nodeHost } from "../../src/node/host.js";
 import { validatePlan } from "../../src/node/index.js";
 import { layOutWindow, overlap } from "../../src/planner/residency/window.js";
-import { explain } from "../../src/validate/explain/explanation.js";
 import { CPU, WEBGPU } from "../support/devices.js";
 import { runs } from "../support/effort.js";
 import { familyPath } from "../support/families.js";

@@ -1,6 +1,6 @@
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
-import { replay } from "../../src/engine/record/replay.js";
+import { replay } from "../../src/engine/replay/replay.js";
 import { nodeHost } from "../../src/node/host.js";
 import { CPU, WEBGPU } from "../support/devices.js";
 import { runs, THOROUGH } from "../support/effort.js";
@@ -100,7 +100,7 @@ describe.each([
           const preempted = results.find((result) => result?.stats.preemptions);
           if (preempted && THOROUGH)
             expect(await replay(nodeHost, preempted.record, {})).toMatchObject({ matches: true });
-          const available = await session.withSeat(async ({ sequence }) => sequence.state.pool.available);
+          const available = await session.withLoadedModel(async ({ sequence }) => sequence.state.pool.available);
           expect(available).toBe(batch === 1 && pool === CONTEXT ? Number.POSITIVE_INFINITY : pool);
         });
       });

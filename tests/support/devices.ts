@@ -1,6 +1,6 @@
 import { expect } from "vitest";
-import { Device } from "../../src/engine/device.js";
-import { Executor } from "../../src/engine/executor.js";
+import { Executor } from "../../src/engine/execution/executor.js";
+import { DevicePool } from "../../src/engine/loading/device-pool.js";
 import { WeightStore } from "../../src/engine/weights/store.js";
 import { GraphBuilder } from "../../src/graph/builder.js";
 import { PACKED_DOTS, SUBGROUP_MATRICES } from "../../src/host/geometry.js";
@@ -133,7 +133,7 @@ const opened = new Map();
 function deviceFor(profile) {
   const key = JSON.stringify({ ...profile, geometries: undefined });
   if (!opened.has(key)) {
-    const device = Device.open(nodeHost, profile);
+    const device = new DevicePool(nodeHost).open(profile);
     opened.set(key, device);
     afterThisFile(async () => {
       opened.delete(key);

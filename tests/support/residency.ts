@@ -1,4 +1,4 @@
-import { load } from "../../src/engine/load.js";
+import { load } from "../../src/engine/tasks/load.js";
 import { nodeHost } from "../../src/node/host.js";
 import { validatePlan } from "../../src/node/index.js";
 import { writeCheckpoint } from "./checkpoints.mjs";

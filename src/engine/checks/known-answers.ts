@@ -12,7 +12,7 @@ import {
 } from "../../host/geometry.js";
 import type { Host } from "../../host/host.js";
 import { targetOf } from "../../planner/target.js";
-import type { Device } from "../device.js";
+import type { Device } from "../devices/device.js";
 import { isDeviceFault } from "../fallback.js";
 import { relativeError } from "../measure.js";
 import { exactValues, scaleOf, scrambled } from "./operands.js";

@@ -4,9 +4,9 @@ import type { Geometries, Phase } from "../../host/geometry.js";
 import type { Host } from "../../host/host.js";
 import { CompilePipeline } from "../../planner/pipeline.js";
 import { targetOf } from "../../planner/target.js";
-import type { Device } from "../device.js";
-import { Executor } from "../executor.js";
-import type { Results } from "../pass.js";
+import type { Device } from "../devices/device.js";
+import { Executor } from "../execution/executor.js";
+import type { Results } from "../execution/pass.js";
 import { WeightStore } from "../weights/store.js";
 
 /** A graph with all that it needs to run, by the very kernels that a model would get. */

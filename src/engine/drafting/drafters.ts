@@ -1,5 +1,5 @@
-import type { Sequence } from "../generation/sequence.js";
-import type { Sampling } from "../generation/settings.js";
+import type { Sequence } from "../kv/sequence.js";
+import type { Sampling } from "../settings.js";
 
 /** Guesses how a sequence goes on. A wrong guess costs time, and never changes a token. */
 export interface Drafter {

@@ -1,5 +1,5 @@
-import type { Choice, Sequence } from "../generation/sequence.js";
-import type { Sampling } from "../generation/settings.js";
+import type { Choice, Sequence } from "../kv/sequence.js";
+import type { Sampling } from "../settings.js";
 import type { Drafter } from "./drafters.js";
 
 export interface DraftStats {

@@ -2,7 +2,7 @@ import { PAGE_TABLE } from "../../graph/blocks/step-graph.js";
 import type { Phase } from "../../host/geometry.js";
 import { HISTORY } from "../../planner/lower/blocks.js";
 import type { Retention } from "../../planner/retention.js";
-import type { StateEdit } from "../pass.js";
+import type { StateEdit } from "../execution/pass.js";
 import { type Page, type PagePool, type Prefix, pathTo, type Snapshot, standsFor } from "./page-pool.js";
 
 /** The cached pages that a sequence can start from. */

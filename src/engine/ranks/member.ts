@@ -1,8 +1,8 @@
 import type { Phase } from "../../host/geometry.js";
 import type { Transport } from "../../host/transport.js";
 import { dispatchesPerToken, type Program, type Variant, variantFor } from "../../planner/program.js";
-import type { LoadedRank, RankUsage } from "../loaded.js";
-import type { Results, RunRequest } from "../pass.js";
+import type { Results, RunRequest } from "../execution/pass.js";
+import type { LoadedRank, RankUsage } from "../loading/loaded-rank.js";
 import { allDone } from "../weights/mover.js";
 
 /** Rank 0 decides every step. Each rank, that one too, takes the steps that it is sent. */

@@ -2,9 +2,9 @@ import { PlanrunError } from "../../host/errors.js";
 import type { Transport } from "../../host/transport.js";
 import { type Variant, variantFor } from "../../planner/program.js";
 import { replicaSize, type Topology } from "../../planner/sharding/ranks.js";
-import type { RankUsage } from "../loaded.js";
-import type { Results, RunRequest } from "../pass.js";
-import type { Runner } from "../runner.js";
+import type { Results, RunRequest } from "../execution/pass.js";
+import type { Runner } from "../execution/runner.js";
+import type { RankUsage } from "../loading/loaded-rank.js";
 import { type Answer, type Command, channelsOf, type Ready } from "./member.js";
 
 /** A prompt enters a pipeline this many chunks for each stage at a time, so that its stages work at once most of the time. */

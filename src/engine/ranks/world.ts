@@ -6,7 +6,7 @@ import { localTransports, type Transport } from "../../host/transport.js";
 import { digestsOf } from "../../models/lock.js";
 import { fileNamesOf, type ModelSource } from "../../models/model.js";
 import type { RankFit } from "../../validate/ranks.js";
-import type { DeviceOptions } from "../device.js";
+import type { DeviceOptions } from "../loading/device-pool.js";
 
 /** The launcher's transport, if this process is one of several ranks. */
 export function launchedTransport(host: Host): Transport | undefined {
@@ -21,7 +21,7 @@ export function transportsFor(host: Host, ranks: readonly RankFit[]): Transport[
 }
 
 /** The cpu ranks of one process run at once if there are cores for that. Otherwise they take turns on the calling thread. */
-export function companyOf(host: Host, ranks: readonly RankFit[], own: RankFit): DeviceOptions["company"] {
+export function threadRoleOf(host: Host, ranks: readonly RankFit[], own: RankFit): DeviceOptions["threadRole"] {
   const onCpu = ranks.filter(({ spec }) => spec.backend === "cpu");
   const threads = sum(onCpu.map(({ profile }) => profile?.threads ?? 1));
   if (onCpu.length < 2 || threads > host.cpu.usableCores() || !host.cpu.sharedMemory) return undefined;
@@ -52,6 +52,6 @@ export async function agree(transport: Transport, beliefs: Readonly<Record<strin
   const all = (await Promise.all(ranks.map((rank) => transport.receive(rank, "agree")))) as string[][][];
   for (const [index, belief] of all[0].entries()) {
     const odd = all.findIndex((other) => String(other[index]) !== String(belief));
-    if (odd >= 0) throw new PlanrunError("ranks_disagree", `ranks 0 and ${odd} differ in their ${belief[0]}`);
+    if (odd >= 0) throw new PlanrunError("membersdisagree", `ranks 0 and ${odd} differ in their ${belief[0]}`);
   }
 }

@@ -7,9 +7,9 @@ import { digestsOf } from "../../models/lock.js";
 import { fileNamesOf, type ModelSource } from "../../models/model.js";
 import type { ExecutionPlan } from "../../plan/execution-plan.js";
 import { targetOf } from "../../planner/target.js";
-import type { Job, Trace } from "../generation/generate.js";
-import type { Request } from "../generation/prompter.js";
-import type { GenerationResult } from "../generation/reply.js";
+import type { Job, Trace } from "../tasks/generation/generate.js";
+import type { Request } from "../tasks/generation/prompter.js";
+import type { GenerationResult } from "../tasks/generation/reply.js";
 import { RECORD_VERSION, type RunRecord, sealsOf } from "./schema.js";
 
 export type Recorder = (request: Request, job: Job, result: GenerationResult, trace: Trace) => RunRecord;

@@ -2,9 +2,9 @@ import type { TensorArray } from "../../graph/param.js";
 import type { Host } from "../../host/host.js";
 import { sum } from "../../host/numbers.js";
 import { type Variant, variantFor } from "../../planner/program.js";
-import type { Results, RunRequest } from "../pass.js";
+import type { Results, RunRequest } from "../execution/pass.js";
+import type { Runner } from "../execution/runner.js";
 import type { Queue } from "../queue.js";
-import type { Runner } from "../runner.js";
 
 interface Waiting {
   readonly variant: Variant;

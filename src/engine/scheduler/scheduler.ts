@@ -1,6 +1,6 @@
 import { sum } from "../../host/numbers.js";
-import type { Goal, Sequence } from "../generation/sequence.js";
 import type { PagePool, Prefix } from "../kv/page-pool.js";
+import type { Goal, Sequence } from "../kv/sequence.js";
 import type { Start } from "../kv/slot-state.js";
 
 /**

@@ -1,10 +1,10 @@
 import type { Drafting } from "../drafting/speculation.js";
-import type { Sequence } from "../generation/sequence.js";
-import type { GenerateOptions } from "../generation/settings.js";
+import type { Sequence } from "../kv/sequence.js";
+import type { GenerateOptions } from "../settings.js";
 import type { Scheduler } from "./scheduler.js";
 
 /** The state of one reply at a time. */
-export interface Slot {
+export interface SequenceSlot {
   /** The copy of the model that holds it. */
   readonly replica: number;
   /** That replica's. */
@@ -19,9 +19,9 @@ const WORTHWHILE = 1 / 4;
 export class SlotPool {
   readonly size: number;
   /** The one that has been idle longest is first. */
-  readonly #free: Slot[];
+  readonly #free: SequenceSlot[];
 
-  constructor(slots: readonly Slot[]) {
+  constructor(slots: readonly SequenceSlot[]) {
     this.size = slots.length;
     this.#free = [...slots];
   }
@@ -30,7 +30,7 @@ export class SlotPool {
    * The free slot that last ran the most of this prompt, since its drafter and its rings have that too; or else one of the least busy replica. There must be a free one.
    * What another scope left counts for nothing: the time that it saved would tell what it was.
    */
-  take(prompt: readonly number[], { reuse, cacheScope }: GenerateOptions): Slot {
+  take(prompt: readonly number[], { reuse, cacheScope }: GenerateOptions): SequenceSlot {
     const gains = this.#free.map(({ sequence }) => {
       const kept =
         sequence.scope === cacheScope ? sequence.state.ownLength(sequence.prefixOf({ tokens: prompt, reuse })) : 0;
@@ -45,7 +45,7 @@ export class SlotPool {
     return slot;
   }
 
-  giveBack(slot: Slot): void {
+  giveBack(slot: SequenceSlot): void {
     this.#free.push(slot);
   }
 }

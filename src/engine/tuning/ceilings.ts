@@ -2,11 +2,11 @@ import { bytesOf } from "../../graph/param.js";
 import { PACKED_DOTS } from "../../host/geometry.js";
 import { limitOf } from "../../host/profile.js";
 import { kernelKey, MAX_RUNTIME_DIMS, PROBE_ROW, type ProbeKernel } from "../../kernels/kernel.js";
+import { workOf } from "../../planner/cost/work.js";
 import type { Region } from "../../planner/program.js";
-import { DIMS_REGION } from "../../planner/specialize.js";
-import { workOf } from "../../planner/work.js";
-import type { Device } from "../device.js";
-import { RegionSet } from "../region-set.js";
+import { DIMS_REGION } from "../../planner/schedule/specialize.js";
+import type { Device } from "../devices/device.js";
+import { RegionSet } from "../devices/region-set.js";
 
 /** What a device can do when it does nothing else. An operation is a multiply-add. */
 export interface Ceilings {
@@ -82,7 +82,7 @@ export async function measureCeilings(device: Device): Promise<Ceilings | undefi
     { id: "probe.result", kind: "scratch", bytes: 16 * MOST_ROWS, beside: "probe.source" },
     DIMS_REGION,
   ];
-  const regions = await RegionSet.allocate(device, all);
+  const regions = await device.beyondBudget(() => RegionSet.allocate(device, all));
   try {
     // Memory that was never written may be one page of zeros, and never leave the cache.
     const filling = bytesOf(new Float32Array(WRITE_BYTES / 4).fill(0.25));

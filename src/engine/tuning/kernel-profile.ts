@@ -1,10 +1,10 @@
 import { formatName } from "../../graph/format.js";
 import { PHASES, type Phase } from "../../host/geometry.js";
 import { type Kernel, weightOperands } from "../../kernels/kernel.js";
-import { workOf } from "../../planner/work.js";
-import type { Sequence } from "../generation/sequence.js";
-import { GREEDY } from "../generation/settings.js";
+import { workOf } from "../../planner/cost/work.js";
+import type { Sequence } from "../kv/sequence.js";
 import { median } from "../measure.js";
+import { GREEDY } from "../settings.js";
 
 /** One kernel's part in a phase: in all of the prompt, or in one token of decode. */
 export interface KernelFigures {

@@ -8,9 +8,9 @@ import {
   withPaths,
 } from "../../host/geometry.js";
 import type { Kernel } from "../../kernels/kernel.js";
-import type { Sequence } from "../generation/sequence.js";
-import { GREEDY } from "../generation/settings.js";
+import type { Sequence } from "../kv/sequence.js";
 import { median, relativeError } from "../measure.js";
+import { GREEDY } from "../settings.js";
 import type { Candidates } from "./candidates.js";
 import { type KernelFigures, profileKernels, type Workload } from "./kernel-profile.js";
 

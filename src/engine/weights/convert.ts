@@ -23,7 +23,7 @@ import {
 import { quantize } from "../../graph/quantize.js";
 import { lazyAngles } from "../../graph/table.js";
 import { invariant, PlanrunError } from "../../host/errors.js";
-import { rowsPerUpload } from "../../planner/host-memory.js";
+import { rowsPerUpload } from "../../planner/memory/host-memory.js";
 import type { Piece } from "../../planner/program.js";
 import { FiniteCheck } from "./finite.js";
 

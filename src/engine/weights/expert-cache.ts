@@ -1,8 +1,8 @@
 import { ROUTE_FIELDS } from "../../graph/ops/experts.js";
 import type { Phase } from "../../host/geometry.js";
 import { sum } from "../../host/numbers.js";
-import type { ExpertCaching, ExpertPool, Slot } from "../../planner/program.js";
-import type { RegionSet } from "../region-set.js";
+import type { ExpertCaching, ExpertPool, WeightBinding } from "../../planner/program.js";
+import type { RegionSet } from "../devices/region-set.js";
 import { memorySink } from "./convert.js";
 import { allDone, emptyStats, type Mover } from "./mover.js";
 import { Places, Usage } from "./places.js";
@@ -62,11 +62,16 @@ export class ExpertCache {
   readonly #firstItems: readonly number[];
   readonly #pools: readonly Pool[];
   readonly #usage: Usage;
-  readonly #slots: readonly Slot[];
+  readonly #slots: readonly WeightBinding[];
   readonly #regions: RegionSet;
   readonly #mover: Mover;
 
-  constructor({ layers, pools, policy }: ExpertCaching, slots: readonly Slot[], regions: RegionSet, mover: Mover) {
+  constructor(
+    { layers, pools, policy }: ExpertCaching,
+    slots: readonly WeightBinding[],
+    regions: RegionSet,
+    mover: Mover,
+  ) {
     const counts = layers.map(({ experts }) => experts);
     const usage = new Usage(sum(counts), policy);
     this.#layers = layers;
@@ -163,7 +168,7 @@ export class ExpertCache {
   }
 
   async #fetchOne(
-    slots: readonly Slot[],
+    slots: readonly WeightBinding[],
     pool: Pool,
     { item, expert, bank, place }: Need,
     isNeeded: (item: number) => boolean,

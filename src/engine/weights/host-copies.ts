@@ -1,6 +1,6 @@
 import type { TransferOptions } from "../../host/host.js";
 import { sum } from "../../host/numbers.js";
-import type { Slot, Streaming } from "../../planner/program.js";
+import type { Streaming, WeightBinding } from "../../planner/program.js";
 import { alignedBytes } from "../../planner/residency/window.js";
 import { memorySink } from "./convert.js";
 import { allDone, type Mover, type TierStats } from "./mover.js";
@@ -14,7 +14,7 @@ interface HostCopy {
 /** The host tier of the layers: copies that last, and a ring that the other units are read into ahead of their turn. */
 export class HostCopies {
   readonly #streaming: Streaming;
-  readonly #slots: readonly Slot[];
+  readonly #slots: readonly WeightBinding[];
   readonly #mover: Mover;
   readonly #stats: TierStats;
   readonly #lasting = new Map<number, HostCopy>();
@@ -27,7 +27,7 @@ export class HostCopies {
   #next = 0;
   #isStopped = false;
 
-  constructor(streaming: Streaming, slots: readonly Slot[], mover: Mover, stats: TierStats) {
+  constructor(streaming: Streaming, slots: readonly WeightBinding[], mover: Mover, stats: TierStats) {
     const { units, hostRing } = streaming;
     this.#streaming = streaming;
     this.#slots = slots;

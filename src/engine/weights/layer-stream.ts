@@ -1,9 +1,9 @@
 import type { TransferOptions } from "../../host/host.js";
 import { sum } from "../../host/numbers.js";
-import type { Slot, Streaming } from "../../planner/program.js";
+import type { Streaming, WeightBinding } from "../../planner/program.js";
 import { alignedBytes } from "../../planner/residency/window.js";
+import type { RegionSet } from "../devices/region-set.js";
 import { Queue } from "../queue.js";
-import type { RegionSet } from "../region-set.js";
 import { HostCopies } from "./host-copies.js";
 import { allDone, emptyStats, type Mover } from "./mover.js";
 
@@ -11,7 +11,7 @@ import { allDone, emptyStats, type Mover } from "./mover.js";
 export class LayerStream {
   readonly stats = emptyStats();
   readonly #streaming: Streaming;
-  readonly #slots: readonly Slot[];
+  readonly #slots: readonly WeightBinding[];
   readonly #regions: RegionSet;
   readonly #mover: Mover;
   readonly #copies: HostCopies;
@@ -19,7 +19,7 @@ export class LayerStream {
   /** The units that are on the device or on their way, oldest first. One is `fresh` until a step has used it. */
   readonly #held = new Map<number, { readonly ready: Promise<void>; fresh: boolean }>();
 
-  constructor(streaming: Streaming, slots: readonly Slot[], regions: RegionSet, mover: Mover) {
+  constructor(streaming: Streaming, slots: readonly WeightBinding[], regions: RegionSet, mover: Mover) {
     this.#streaming = streaming;
     this.#slots = slots;
     this.#regions = regions;
@@ -81,7 +81,7 @@ export class LayerStream {
   }
 
   /** More copies at once would take cores from the computation, and with one, the disk would wait for the event loop. */
-  async #upload(unit: number, slots: readonly Slot[]): Promise<void> {
+  async #upload(unit: number, slots: readonly WeightBinding[]): Promise<void> {
     if (this.#copies.serves(unit)) return this.#copies.use(unit, (image) => this.#uploadImage(image, slots));
     const left = slots.toSorted((a, b) => a.bytes - b.bytes);
     const reader = async (): Promise<void> => {
@@ -91,7 +91,7 @@ export class LayerStream {
   }
 
   /** Slots that are neighbours on the device, as they are in the image, go in one copy. */
-  async #uploadImage(image: Uint8Array, slots: readonly Slot[]): Promise<void> {
+  async #uploadImage(image: Uint8Array, slots: readonly WeightBinding[]): Promise<void> {
     const starts = slots.map((_, index) => alignedBytes(slots.slice(0, index).map(({ bytes }) => bytes)));
     for (let first = 0, last = 0; first < slots.length; first = last + 1) {
       const { region, offset } = slots[first];

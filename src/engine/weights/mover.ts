@@ -1,7 +1,7 @@
 import { type DenseFormat, elementBytes, roundUp } from "../../graph/format.js";
 import type { LazyParam } from "../../graph/param.js";
 import type { Host } from "../../host/host.js";
-import type { Slot } from "../../planner/program.js";
+import type { WeightBinding } from "../../planner/program.js";
 import { Queue } from "../queue.js";
 import { Converter, firstRowOf, type Sink } from "./convert.js";
 import { isPlain, type PreparedWeights } from "./prepared.js";
@@ -57,7 +57,7 @@ export class Mover {
   }
 
   /** From the disk. `expert` matters only for a cached expert's slot. */
-  async read(slot: Slot, expert: number, sink: Sink): Promise<void> {
+  async read(slot: WeightBinding, expert: number, sink: Sink): Promise<void> {
     if (await this.#prepared?.fill(slot, expert, sink)) return;
     await allDone(
       slot.pieces.map(async (piece) => {

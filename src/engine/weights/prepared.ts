@@ -9,7 +9,7 @@ import { sum } from "../../host/numbers.js";
 import { formatBytes } from "../../host/text.js";
 import { digestsOf } from "../../models/lock.js";
 import { fileNamesOf, type ModelSource } from "../../models/model.js";
-import { copiesOf, type Piece, type Program, type Slot } from "../../planner/program.js";
+import { copiesOf, type Piece, type Program, type WeightBinding } from "../../planner/program.js";
 import { Queue } from "../queue.js";
 import { Converter, type Sink } from "./convert.js";
 
@@ -29,7 +29,7 @@ export interface PreparedSettings {
 }
 
 interface Entry {
-  readonly slot: Slot;
+  readonly slot: WeightBinding;
   readonly name: string;
   readonly copies: number;
   /** For each copy. */
@@ -100,7 +100,7 @@ async function entriesOf(
 ): Promise<Entry[]> {
   const digests = await Promise.all(sources.map((source) => digestsOf(source.files, fileNamesOf(source))));
   const identity = digestText(canonicalJson([host.version, host.build(), digests]));
-  const rank = ({ tier }: Slot): number => ["disk", "expert_cache", "host", undefined].indexOf(tier);
+  const rank = ({ tier }: WeightBinding): number => ["disk", "expert_cache", "host", undefined].indexOf(tier);
   return program.slots
     .flatMap((slot) => {
       if (slot.pieces.every((piece) => piece.leaf.kind !== "param" || isPlain(piece, model.params))) return [];
@@ -122,7 +122,7 @@ async function entriesOf(
 export class PreparedWeights {
   readonly #host: Host;
   readonly #onNotice: TransferOptions["onNotice"];
-  readonly #opened = new Map<Slot, Opened>();
+  readonly #opened = new Map<WeightBinding, Opened>();
   /** For a sink that cannot be read into. */
   readonly #staging = { queue: new Queue(), bytes: new Uint8Array() };
 
@@ -180,7 +180,12 @@ export class PreparedWeights {
   }
 
   /** Writes one copy of a slot. If it says false, the sink holds nothing of use. */
-  async fill(slot: Slot, copy: number, sink: Sink, onChunk?: (bytes: number) => Promise<void>): Promise<boolean> {
+  async fill(
+    slot: WeightBinding,
+    copy: number,
+    sink: Sink,
+    onChunk?: (bytes: number) => Promise<void>,
+  ): Promise<boolean> {
     const entry = this.#opened.get(slot);
     if (!entry) return false;
     const blocks = [...blocksOf(entry, copy)];

@@ -3,11 +3,11 @@ import type { Leaf } from "../../graph/node.js";
 import type { ParamData } from "../../graph/param.js";
 import type { Host, TransferOptions } from "../../host/host.js";
 import { sum } from "../../host/numbers.js";
-import { FLUSH_BYTES } from "../../planner/host-memory.js";
-import type { Program, Slot } from "../../planner/program.js";
-import type { BufferRange } from "../backends/backend.js";
-import type { Device } from "../device.js";
-import { RegionSet } from "../region-set.js";
+import { FLUSH_BYTES } from "../../planner/memory/host-memory.js";
+import type { Program, WeightBinding } from "../../planner/program.js";
+import type { BufferRange } from "../devices/backends/backend.js";
+import type { Device } from "../devices/device.js";
+import { RegionSet } from "../devices/region-set.js";
 import { Converter, sourceOf } from "./convert.js";
 import type { PreparedWeights } from "./prepared.js";
 
@@ -16,11 +16,11 @@ export class WeightStore {
   readonly regions: RegionSet;
   readonly #host: Host;
   readonly #device: Device;
-  readonly #slots: readonly Slot[];
+  readonly #slots: readonly WeightBinding[];
   /** What `sync` took each param from. */
   #synced: Map<string, ParamData> | undefined;
 
-  private constructor(host: Host, device: Device, slots: readonly Slot[], regions: RegionSet) {
+  private constructor(host: Host, device: Device, slots: readonly WeightBinding[], regions: RegionSet) {
     this.#host = host;
     this.#device = device;
     this.#slots = slots;

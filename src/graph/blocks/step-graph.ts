@@ -1,7 +1,7 @@
 import { invariant } from "../../host/errors.js";
 import type { Tensor } from "../builder.js";
 import type { Format } from "../format.js";
-import { type AttentionAttrs, ROW_FIELDS } from "../ops/attention.js";
+import { type AttentionAttrs, CAUSAL_COLUMNS } from "../ops/attention.js";
 import { type Bounds, isPageable, type KvFormat, layoutOf, type StateDeclaration } from "../state/declaration.js";
 import { ModelGraph } from "./model-graph.js";
 import type { Shard, Weight } from "./parts.js";
@@ -29,15 +29,19 @@ export class StepGraph extends ModelGraph {
   readonly options: StepOptions;
   readonly shard: Shard | undefined;
   readonly tokens = this.graph.input("tokens", ["rows"], "i32");
-  readonly slots = this.graph.input("slots", ["rows"], "i32");
   readonly positions = this.graph.input("positions", ["rows"], "i32");
-  readonly rowTable = this.graph.input("row_table", ["rows", ROW_FIELDS.length], "i32");
+  readonly rowTable = this.graph.input("row_table", ["rows", CAUSAL_COLUMNS], "i32");
   #declared: BlockState = {};
 
   constructor(options: StepOptions, formatOf: (weight: Weight) => Format, shard?: Shard) {
     super(formatOf);
     this.options = options;
     this.shard = shard;
+  }
+
+  /** The row table has these too. They are an input of their own only for a kernel that wants a vector. */
+  get slots(): Tensor {
+    return this.once("slots", () => this.graph.input("slots", ["rows"], "i32"));
   }
 
   /** Starts a block, which may then ask for the state that it declared. */
@@ -88,6 +92,6 @@ export class StepGraph extends ModelGraph {
 
   /** Stores each row at its slot and position. */
   write(state: Tensor, values: Tensor): Tensor {
-    return this.graph.apply("cache_write", [state, values, this.slots, this.positions]);
+    return this.graph.apply("cache_write", [state, values, this.rowTable, this.rowTable]);
   }
 }

@@ -10,10 +10,13 @@ export const MASKED = -1e30;
 /**
  * The columns of the row table, which says for each row of queries which keys it sees: those of one `sequence`, from
  * position `first` to `last` inclusive. That covers causal, windowed, bidirectional and cross-attention, and batches of
- * unequal lengths. `biasRow` is read only if there is a bias.
+ * unequal lengths. `biasRow` is read only if there is a bias. A table may end after `last`, and the other columns are then 0.
  */
-export const ROW_FIELDS = ["sequence", "first", "last", "biasRow"] as const;
+export const ROW_FIELDS = ["sequence", "last", "first", "biasRow"] as const;
 export type RowField = (typeof ROW_FIELDS)[number];
+
+/** The columns of a causal step's table, in which each row sees its sequence from the start. */
+export const CAUSAL_COLUMNS = 2;
 
 /** Builds a row table from a vector, or a number, for each column. */
 export function rowTable(graph: GraphBuilder, rows: Dim, fields: Readonly<Record<RowField, Tensor | number>>): Tensor {
@@ -28,8 +31,8 @@ export function rowTable(graph: GraphBuilder, rows: Dim, fields: Readonly<Record
 
 /** The row table of a causal step: each row sees its own sequence, up to its own position. */
 export function causalRowTable(sequence: number, positions: Int32Array): Int32Array {
-  const table = new Int32Array(positions.length * ROW_FIELDS.length);
-  for (const [row, last] of positions.entries()) table.set([sequence, 0, last], row * ROW_FIELDS.length);
+  const table = new Int32Array(positions.length * CAUSAL_COLUMNS);
+  for (const [row, last] of positions.entries()) table.set([sequence, last], row * CAUSAL_COLUMNS);
   return table;
 }
 
@@ -96,7 +99,10 @@ const attention: Op<AttentionAttrs> = {
         holds(values.shape[3], valueSize),
       "the caches' heads do not match the queries'",
     );
-    demand(sameShape(table.shape, [rows, ROW_FIELDS.length]), "the row table needs a row for each row of queries");
+    demand(
+      [CAUSAL_COLUMNS, ROW_FIELDS.length].some((columns) => sameShape(table.shape, [rows, columns])),
+      "the row table needs a row for each row of queries",
+    );
     const { pages, bias, sinks } = optionalInputs(rest, attrs);
     demand(
       !pages || (pages.shape.length === 2 && keys.shape[0] === 1),
@@ -112,7 +118,10 @@ const attention: Op<AttentionAttrs> = {
     const { pages, bias, sinks } = optionalInputs(rest, attrs);
     const [sequences, capacity] = (pages ?? keys).shape as number[];
     const kvHeads = keys.shape[2] as number;
-    const field = (name: RowField): Tensor => graph.slice(table, 1, ROW_FIELDS.indexOf(name), 1);
+    const field = (name: RowField): Tensor =>
+      ROW_FIELDS.indexOf(name) < Number(table.shape[1])
+        ? graph.slice(table, 1, ROW_FIELDS.indexOf(name), 1)
+        : graph.mul(field("last"), 0);
     const count = (length: number): Tensor => graph.apply("arange", [], { length });
     const byHead = [kvHeads, heads / kvHeads];
     const grouped = (x: Tensor): Tensor => graph.reshape(graph.stored(x), [rows, ...byHead, 1, ...x.shape.slice(-1)]);

@@ -5,7 +5,8 @@ import { demand, demandDtypes, demandPlaces, type NoAttrs, type Op } from "./op.
 
 /**
  * Stores values [rows, ..., size] in a state [slots, capacity, ..., size or more], each row at its own slot and at its
- * position modulo the capacity. Inputs: state, values, slots, positions. Room beyond `size` is zeroed.
+ * position modulo the capacity. Inputs: state, values, slots, positions. Either may be a matrix, whose first column has the
+ * slots and whose last has the positions, as a causal row table does. Room beyond `size` is zeroed.
  */
 const cache_write: Op<NoAttrs> = {
   infer(inputs) {
@@ -19,7 +20,11 @@ const cache_write: Op<NoAttrs> = {
       values.shape.length >= 2 && state.shape.length === values.shape.length + 1 && fits,
       "the values do not fit a row of the state",
     );
-    demandPlaces(rows, slots, positions);
+    const [slot, position] = [slots, positions].map((input) => ({
+      ...input,
+      shape: input.shape.length === 2 ? input.shape.slice(0, 1) : input.shape,
+    }));
+    demandPlaces(rows, slot, position);
     return state;
   },
   access(input, [state, values]) {
@@ -41,12 +46,15 @@ const cache_write: Op<NoAttrs> = {
   },
   update: {
     domain: ([state, values]) => [values.shape[0], ...state.shape.slice(2)],
-    destination({ indexing, at, inputShapes: [[slots, capacity, ...entry]], read }) {
+    destination({ indexing, at, inputShapes: [[slots, capacity, ...entry], , [, first = 1], [, last = 1]], read }) {
       const width = elementCount(entry);
       const row = indexing.quotient(at, width);
-      const position = indexing.remainder(indexing.clamp(read(3, row), 2 ** 31 - 1), capacity);
+      const position = indexing.remainder(
+        indexing.clamp(read(3, indexing.sum([[row, last]], last - 1)), 2 ** 31 - 1),
+        capacity,
+      );
       return indexing.flatten(
-        [indexing.clamp(read(2, row), slots), position, indexing.remainder(at, width)],
+        [indexing.clamp(read(2, indexing.sum([[row, first]])), slots), position, indexing.remainder(at, width)],
         [slots, capacity, width],
       );
     },

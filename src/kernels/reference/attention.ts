@@ -20,9 +20,12 @@ export function runAttention(kernel: AttentionKernel, rows: number, memory: Memo
   if (kernel.merges) return;
   const [query, , , table] = ports.map((operand) => memory.read[operand]);
   const [key, value] = [cacheReader(memory, ports[1], keySize), cacheReader(memory, ports[2], valueSize)];
+  const { columns } = kernel.operands[ports[3]];
   const write = writerOf(memory, ports[4]);
   for (let row = 0; row < rows; row++) {
-    const [sequence, start, last, biasRow] = ROW_FIELDS.map((_, field) => table(row * ROW_FIELDS.length + field));
+    const [sequence, last, start, biasRow] = ROW_FIELDS.map((_, field) =>
+      field < columns ? table(row * columns + field) : 0,
+    );
     const first = Math.max(start, last + 1 - (kernel.window ?? capacity));
     for (let head = 0; head < heads; head++) {
       const at = row * heads + head;

@@ -14,7 +14,7 @@ import {
   type LinearKernel,
   type SampleKernel,
 } from "../kernel.js";
-import { chooseToken, type Draw, survey } from "../sampling.js";
+import { chooseToken, type Draw, logitStats } from "../sampling.js";
 import { runAttention } from "./attention.js";
 import { type Memory, writerOf } from "./memory.js";
 import { runConvolution, runDelta } from "./recurrent.js";
@@ -121,7 +121,7 @@ function runSample(kernel: SampleKernel, rows: number, memory: Memory, surveyed:
       byteOffset + draw.slot * kernel.capacity * 4,
       Math.min(draw.position + 1, kernel.capacity),
     );
-    const { checksum, likeliest } = survey(floats(logits, row), surveyed ? floats(scratch, row) : undefined);
+    const { checksum, likeliest } = logitStats(floats(logits, row), surveyed ? floats(scratch, row) : undefined);
     const { token, best } = chooseToken(floats(logits, row), likeliest, seen, draw, floats(scratch, row));
     const choice = {
       token,

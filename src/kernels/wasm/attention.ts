@@ -113,8 +113,9 @@ class AttentionWriter {
   }
 
   #field(name: RowField): string {
-    const index = add(mul(get("row"), ROW_FIELDS.length), ROW_FIELDS.indexOf(name));
-    return loadElement(this.#module, this.#kernel.ports[3], index);
+    const [table, column] = [this.#kernel.ports[3], ROW_FIELDS.indexOf(name)];
+    const { columns } = this.#kernel.operands[table];
+    return column < columns ? loadElement(this.#module, table, add(mul(get("row"), columns), column)) : term(0);
   }
 
   /** The row of `partials` for `query` and a split. If there are too few for every query, each thread reuses its own. */

@@ -1,12 +1,12 @@
 import type { KernelDescription } from "../kernel.js";
 import { writeAttention } from "./attention.js";
 import { writeLinear } from "./linear.js";
+import { writeLogitStats } from "./logit-stats.js";
 import { type WasmKernel, WasmModule, type WasmOptions } from "./module.js";
 import { writeProbe } from "./probe.js";
 import { writeConvolution, writeDelta } from "./recurrent.js";
 import { writeRoute } from "./route.js";
 import { writeMap, writeReduce } from "./rowwise.js";
-import { writeSurvey } from "./survey.js";
 
 export function generateWasm(kernel: KernelDescription, options: WasmOptions): WasmKernel {
   const module = new WasmModule(kernel, options);
@@ -17,7 +17,7 @@ export function generateWasm(kernel: KernelDescription, options: WasmOptions): W
   else if (kernel.kind === "convolution") writeConvolution(module, kernel);
   else if (kernel.kind === "delta") writeDelta(module, kernel);
   else if (kernel.kind === "probe") writeProbe(module, kernel);
-  else if (kernel.kind === "sample") writeSurvey(module, kernel);
+  else if (kernel.kind === "sample") writeLogitStats(module, kernel);
   else writeAttention(module, kernel);
   return module.finish();
 }

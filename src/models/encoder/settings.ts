@@ -3,7 +3,7 @@ import { messageOf, PlanrunError } from "../../host/errors.js";
 import type { ModelFiles } from "../../host/host.js";
 import { parseJsonFile, quote } from "../../host/text.js";
 import { type Json, parseWith, readJson } from "../json.js";
-import { TOKENIZER_FILES } from "../text/tokenizer.js";
+import { TOKENIZER_FILES } from "../text/read-tokenizer.js";
 
 /** How sentence-transformers turns an encoder's hidden states into one vector. */
 

@@ -1,7 +1,8 @@
 import { PlanrunError } from "../../host/errors.js";
 import { quote } from "../../host/text.js";
 import type { GraphModel } from "../graph-model.js";
-import { readTokenizer, type Tokenizer } from "../text/tokenizer.js";
+import { readTokenizer } from "../text/read-tokenizer.js";
+import type { Tokenizer } from "../text/tokenizer.js";
 import { type EncoderSettings, readEncoderSettings } from "./settings.js";
 
 export function noEncoder(label: string, reason: string, hint?: string): PlanrunError {

@@ -43,6 +43,18 @@ function complete(metadata: Json, file: GgufCheckpoint): Json {
   };
 }
 
+/** Each block has a norm after it, as well as before. */
+const NORMS = {
+  mixer: [
+    ["input_layernorm", "attn_norm"],
+    ["post_attention_layernorm", "post_attention_norm"],
+  ],
+  mlp: [
+    ["pre_feedforward_layernorm", "ffn_norm"],
+    ["post_feedforward_layernorm", "post_ffw_norm"],
+  ],
+} as const;
+
 export const gemma3: Family = {
   modelType: "gemma3_text",
   architectures: ["Gemma3ForCausalLM", "Gemma3TextModel"],
@@ -103,7 +115,7 @@ export const gemma3: Family = {
       (layer) => [layer.attention({ ...shared, ...(isLocal(layer.index) ? local : global) }), layer.mlp()],
       {
         zeroCentred: true,
-        postNorms: true,
+        norms: NORMS,
         embeddingScale: Math.sqrt(config.common.hidden_size),
         softCap: own.final_logit_softcapping,
       },

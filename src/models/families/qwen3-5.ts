@@ -1,8 +1,11 @@
 import { z } from "zod/v3";
+import type { DeltaBlock } from "../../graph/blocks/delta.js";
 import { parseWith } from "../json.js";
+import type { Extent } from "../weights.js";
 import { decoder } from "./decoder.js";
 import { DecoderConfig } from "./decoder-config.js";
 import { type Family, flag, optionalSize, requiredSize, size } from "./family.js";
+import { type Layer, rmsNorm } from "./layer.js";
 
 const DEFAULTS = {
   vocab_size: 248320,
@@ -23,6 +26,64 @@ const ggufSchema = z.object({
   "attention.recurrent_layers": z.array(z.unknown()).optional(),
   full_attention_interval: optionalSize,
 });
+
+interface DeltaSizes {
+  readonly keyHeads: number;
+  readonly heads: number;
+  readonly keySize: number;
+  readonly valueSize: number;
+  readonly taps: number;
+}
+
+/** GGUF holds the rate itself, and the value heads in the order that tiles them over the key heads. */
+function deltaBlock(layer: Layer, { keyHeads, heads, keySize, valueSize, taps }: DeltaSizes): DeltaBlock {
+  const weights = layer.weights;
+  const { isGguf } = weights;
+  const values: Extent = ["heads", heads * valueSize];
+  const channels: Extent = ["channels", 2 * keyHeads * keySize + values[1]];
+  const perHead: Extent = ["heads", heads];
+  const norms = layer.mixerNorms();
+  const [mixed, gate] = layer.joined(
+    ["", "attn_qkv_gate"],
+    [
+      [["linear_attn.in_proj_qkv", "attn_qkv"], channels[1]],
+      [["linear_attn.in_proj_z", "attn_gate"], values[1]],
+    ],
+  );
+  const [strength, step] = layer.joined(
+    ["", "ssm_beta_alpha"],
+    [
+      [["linear_attn.in_proj_b", "ssm_beta"], heads],
+      [["linear_attn.in_proj_a", "ssm_alpha"], heads],
+    ],
+  );
+  return {
+    kind: "delta",
+    ...layer.named("attention"),
+    ...norms,
+    mixed: layer.project(mixed, channels),
+    convolution: weights.take(
+      layer.name(["linear_attn.conv1d.weight", "ssm_conv1d.weight"]),
+      [channels, ["taps", taps]],
+      {
+        stored: isGguf ? undefined : [channels[1], 1, taps],
+      },
+    ),
+    strength: layer.project(strength, perHead),
+    step: {
+      ...layer.project(step, perHead),
+      bias: weights.take(layer.name(["linear_attn.dt_bias", "ssm_dt.bias"]), [perHead]),
+    },
+    rate: weights.take(layer.name(["linear_attn.A_log", "ssm_a"]), [perHead]),
+    rateIsLogarithm: !isGguf,
+    gate: layer.project(gate, values),
+    outputNorm: rmsNorm(layer.config, weights, layer.name(["linear_attn.norm", "ssm_norm"]), ["head_size", valueSize]),
+    output: weights.projection(layer.name(["linear_attn.out_proj", "ssm_out"]), layer.hidden, values),
+    keyHeads,
+    tiled: isGguf,
+    state: { kind: "recurrent", heads, keySize, valueSize },
+  };
+}
 
 /** Its positions have three axes for images. In text all three are equal, which is plain RoPE. */
 export const qwen35: Family = {
@@ -72,7 +133,7 @@ export const qwen35: Family = {
     const recurs = config.layerType("linear_attention", (layer) => (layer + 1) % own.full_attention_interval !== 0);
     return decoder(
       config,
-      (layer) => [recurs(layer.index) ? layer.delta(delta) : layer.attention(attention), layer.mlp()],
+      (layer) => [recurs(layer.index) ? deltaBlock(layer, delta) : layer.attention(attention), layer.mlp()],
       { zeroCentred: true, predictorBlocks: (layer) => [layer.attention(attention), layer.mlp()] },
     );
   },

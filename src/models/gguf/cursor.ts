@@ -1,7 +1,6 @@
 import type { ByteSource } from "../../host/host.js";
-import { formatBytes } from "../../host/text.js";
+import { formatBytes, UTF8 } from "../../host/text.js";
 import { corruptFile } from "../stored.js";
-import { UTF8 } from "../text/token-bytes.js";
 
 /** Several times the largest real header, nearly all of which is its tokenizer. */
 export const MAX_HEADER_BYTES = 64 * 2 ** 20;

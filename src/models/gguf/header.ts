@@ -2,10 +2,9 @@ import { elementCount, formatShape } from "../../graph/dim.js";
 import { roundUp } from "../../graph/format.js";
 import { PlanrunError } from "../../host/errors.js";
 import type { ByteSource } from "../../host/host.js";
-import { quote } from "../../host/text.js";
+import { quote, UTF8 } from "../../host/text.js";
 import { refuseLfsPointer } from "../json.js";
 import { corruptFile, misplaced, type StoredTensor } from "../stored.js";
-import { UTF8 } from "../text/token-bytes.js";
 import { Cursor } from "./cursor.js";
 import { GGUF_ENCODINGS, ggufTypeName } from "./types.js";
 

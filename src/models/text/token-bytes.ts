@@ -2,9 +2,6 @@ export const SPACE_MARK = "\u2581";
 
 const encoder = new TextEncoder();
 
-/** A token may be a byte-order mark, which a decoder would otherwise drop. */
-export const UTF8 = new TextDecoder("utf-8", { ignoreBOM: true });
-
 /** Byte-level BPE writes a byte as a visible character: itself if it is one, and otherwise the next from U+0100. */
 export const BYTE_CHARACTERS: readonly string[] = (() => {
   let spare = 256;

@@ -1,8 +1,5 @@
 import { PlanrunError } from "../../host/errors.js";
-import type { ModelFiles } from "../../host/host.js";
-import { decodeText, isRecord } from "../../host/text.js";
-import type { GgufTokenizerSource } from "../gguf/tokenizer.js";
-import { type Json, readJson } from "../json.js";
+import type { GgufTokenizerSource } from "./gguf/tokenizer.js";
 
 /** A token that is matched whole, before a text is cut into words. */
 export interface AddedToken {
@@ -51,12 +48,6 @@ export interface JsonTokenizerSource extends Pick<Tokenizer, "namedTokens" | "ch
 
 export type TokenizerSource = JsonTokenizerSource | GgufTokenizerSource;
 
-export async function tokenizerFrom(source: TokenizerSource): Promise<Tokenizer> {
-  return source.kind === "json"
-    ? (await import("./json/tokenizer.js")).jsonTokenizer(source)
-    : (await import("../gguf/tokenizer.js")).ggufTokenizerFrom(source);
-}
-
 /** The id of a spelling, among the tokens that plain text may become. */
 export type Lookup = (spelling: string) => number | undefined;
 
@@ -72,49 +63,3 @@ export const noTokenFor = (): PlanrunError =>
 
 /** A lone surrogate has no UTF-8, and is read as the replacement character. */
 export const wellFormed = (text: string): string => text.replace(/\p{Surrogate}/gu, "\uFFFD");
-
-export const TOKENIZER_FILES = [
-  "tokenizer.json",
-  "tokenizer_config.json",
-  "special_tokens_map.json",
-  "chat_template.jinja",
-  "chat_template.json",
-];
-
-function namedTokensOf(config: Json): Record<string, string> {
-  return Object.fromEntries(
-    Object.entries(config).flatMap(([key, value]) => {
-      const content = isRecord(value) ? value.content : value;
-      return key.endsWith("_token") && typeof content === "string" ? [[key, content]] : [];
-    }),
-  );
-}
-
-/** A template file is read with Python's newline handling, so one checked out with CRLF gives the same prompt. */
-export function templateText(name: string, bytes: Uint8Array): string {
-  try {
-    return decodeText(bytes).replace(/\r\n?/g, "\n");
-  } catch {
-    throw new PlanrunError("model_corrupt", `${name} is not UTF-8 or UTF-16 text`);
-  }
-}
-
-async function readChatTemplate(files: ModelFiles, config: Json): Promise<string | undefined> {
-  const file = await files.read("chat_template.jinja");
-  if (file) return templateText("chat_template.jinja", file);
-  const stated = config.chat_template ?? (await readJson(files, "chat_template.json"))?.chat_template;
-  const chosen: unknown = Array.isArray(stated) ? stated.find((entry) => entry?.name === "default")?.template : stated;
-  return typeof chosen === "string" ? chosen : undefined;
-}
-
-/** The model's tokenizer, or nothing if it has no tokenizer.json. */
-export async function readTokenizer(files: ModelFiles): Promise<Tokenizer | undefined> {
-  const definition = await files.read("tokenizer.json");
-  if (!definition) return undefined;
-  const config = (await readJson(files, "tokenizer_config.json")) ?? {};
-  const namedTokens = {
-    ...namedTokensOf((await readJson(files, "special_tokens_map.json")) ?? {}),
-    ...namedTokensOf(config),
-  };
-  return tokenizerFrom({ kind: "json", definition, namedTokens, chatTemplate: await readChatTemplate(files, config) });
-}

@@ -1,6 +1,6 @@
-import type { Prompter } from "../../engine/generation/prompter.js";
-import type { GenerationStats } from "../../engine/generation/reply.js";
 import { median, syntheticPrompt } from "../../engine/measure.js";
+import type { Prompter } from "../../engine/tasks/generation/prompter.js";
+import type { GenerationStats } from "../../engine/tasks/generation/reply.js";
 import { measureCeilings } from "../../engine/tuning/ceilings.js";
 import { profileKernels } from "../../engine/tuning/kernel-profile.js";
 import { PlanrunError } from "../../host/errors.js";
@@ -68,9 +68,9 @@ export async function benchCommand(
     };
     const profile =
       profiled &&
-      (await session.withSeat(async (seat) => ({
-        kernels: await profileKernels(seat.sequence, { prompt, decodeSteps: maxTokens - 1, runs, signal }),
-        ceilings: await measureCeilings(seat.device),
+      (await session.withLoadedModel(async (loaded) => ({
+        kernels: await profileKernels(loaded.sequence, { prompt, decodeSteps: maxTokens - 1, runs, signal }),
+        ceilings: await measureCeilings(loaded.device),
       })));
     const drafting = stats.draft && {
       plain_tokens_per_second: median(plain),

@@ -1,5 +1,5 @@
 import { createInterface } from "node:readline";
-import type { ModelSession } from "../../engine/session.js";
+import type { ModelSession } from "../../engine/tasks/generation/session.js";
 import { isRefusal } from "../../host/errors.js";
 import type { ChatMessage } from "../../models/text/chat.js";
 import { EXIT, hasReader, Interrupted, paint, printModelText } from "./terminal.js";

@@ -1,8 +1,8 @@
+import { diffMarkdown, diffPlans, diffText, type Side } from "../../advise/explain/diff.js";
+import { explain } from "../../advise/explain/explanation.js";
 import { isError } from "../../plan/diagnostic.js";
 import { type ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
 import { planFrom } from "../../plan/files.js";
-import { diffMarkdown, diffPlans, diffText, type Side } from "../../validate/explain/diff.js";
-import { explain } from "../../validate/explain/explanation.js";
 import { runStages } from "../../validate/stages.js";
 import { brand, defaultProfile } from "../../validate/validated.js";
 import { nodeHost } from "../host.js";

@@ -1,4 +1,4 @@
-import { type DoctorCheck, type DoctorReport, runDoctor } from "../../engine/checks/doctor.js";
+import { type DoctorCheck, type DoctorReport, runDoctor } from "../../engine/doctor/doctor.js";
 import { type DeviceProfile, deviceName, findDevice } from "../../host/profile.js";
 import { thisMachine } from "../../validate/machine.js";
 import { nodeHost } from "../host.js";

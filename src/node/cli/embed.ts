@@ -1,4 +1,4 @@
-import { loadEmbedder } from "../../engine/load.js";
+import { loadEmbedder } from "../../engine/tasks/load.js";
 import type { Pooling } from "../../models/encoder/settings.js";
 import { nodeHost } from "../host.js";
 import { isSilentRank } from "../mpi/launcher.js";

@@ -1,8 +1,8 @@
 import { basename } from "node:path";
-import { explain } from "../../validate/explain/explanation.js";
-import { explanationPage } from "../../validate/explain/html.js";
-import { type Level, levelLines } from "../../validate/explain/levels.js";
-import { explanationText } from "../../validate/explain/text.js";
+import { explain } from "../../advise/explain/explanation.js";
+import { explanationPage } from "../../advise/explain/html.js";
+import { type Level, levelLines } from "../../advise/explain/levels.js";
+import { explanationText } from "../../advise/explain/text.js";
 import { validate } from "../../validate/validated.js";
 import { saveFile } from "../files.js";
 import { nodeHost } from "../host.js";

@@ -1,5 +1,5 @@
-import type { Request } from "../../engine/generation/prompter.js";
-import type { Reply } from "../../engine/generation/reply.js";
+import type { Request } from "../../engine/tasks/generation/prompter.js";
+import type { Reply } from "../../engine/tasks/generation/reply.js";
 import { PRIVATE, saveFile } from "../files.js";
 import { demandOwnFiles } from "../inputs.js";
 import { hasReader, printJson, printModelText, UsageError } from "./terminal.js";

@@ -1,4 +1,4 @@
-import { type InitOptions, initPlan } from "../../validate/init.js";
+import { type InitOptions, initPlan } from "../../advise/init.js";
 import { nodeHost } from "../host.js";
 
 export async function initCommand(flags: InitOptions): Promise<void> {

@@ -1,5 +1,5 @@
-import { validateHere } from "../../engine/load.js";
-import { type Perplexity, perplexity } from "../../engine/perplexity.js";
+import { validateHere } from "../../engine/tasks/load.js";
+import { type Perplexity, perplexity } from "../../engine/tasks/perplexity.js";
 import { PlanrunError } from "../../host/errors.js";
 import { deviceName } from "../../host/profile.js";
 import { decodeText, formatBytes } from "../../host/text.js";

@@ -9,7 +9,7 @@ import { digestsOf, findLock, LOCK_FILE, type LockedModel, lockKey, lockText, re
 import { lockIdentities, type Named, openLocked } from "../../models/locked-files.js";
 import { fileNamesOf, type ModelSource, modelFrom, referenceOf } from "../../models/model.js";
 import { readPredictorSource } from "../../models/predictor-source.js";
-import { TOKENIZER_FILES } from "../../models/text/tokenizer.js";
+import { TOKENIZER_FILES } from "../../models/text/read-tokenizer.js";
 import { isError, PlanError } from "../../plan/diagnostic.js";
 import { internalsOf } from "../../plan/execution-plan.js";
 import { NO_MODEL } from "../../validate/stages.js";

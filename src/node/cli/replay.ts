@@ -1,7 +1,7 @@
-import { isGraphRecord, parseGraphRecord, replayGraph } from "../../engine/record/graph-record.js";
-import type { ReplayOptions } from "../../engine/record/reopen.js";
-import { type ReplayReport, replay } from "../../engine/record/replay.js";
 import { MAX_RECORD_BYTES, parseRecord } from "../../engine/record/schema.js";
+import { isGraphRecord, parseGraphRecord, replayGraph } from "../../engine/replay/graph-record.js";
+import type { ReplayOptions } from "../../engine/replay/reopen.js";
+import { type ReplayReport, replay } from "../../engine/replay/replay.js";
 import { printable } from "../../host/text.js";
 import { exampleDevices } from "../../plan/device-names.js";
 import { nodeHost } from "../host.js";

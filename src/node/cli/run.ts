@@ -1,7 +1,7 @@
-import { openGraphSession, openTensorFile } from "../../engine/graphs/open-graph.js";
-import { Signature } from "../../engine/graphs/signature.js";
-import { validateHere } from "../../engine/load.js";
-import { demandRecordable, recordRun } from "../../engine/record/graph-record.js";
+import { demandRecordable, recordRun } from "../../engine/replay/graph-record.js";
+import { openGraphSession, openTensorFile } from "../../engine/tasks/graphs/open-graph.js";
+import { Signature } from "../../engine/tasks/graphs/signature.js";
+import { validateHere } from "../../engine/tasks/load.js";
 import { formatShape, sameShape } from "../../graph/dim.js";
 import { dtypeOf } from "../../graph/format.js";
 import { readParam, type TensorValue } from "../../graph/param.js";

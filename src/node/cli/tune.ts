@@ -1,7 +1,7 @@
 import { multipliesRightly } from "../../engine/checks/known-answers.js";
-import { validateHere } from "../../engine/load.js";
+import { placeModel } from "../../engine/loading/place-model.js";
 import { LOGIT_TOLERANCE, syntheticPrompt } from "../../engine/measure.js";
-import { placeModel } from "../../engine/place-model.js";
+import { validateHere } from "../../engine/tasks/load.js";
 import { candidatesFor } from "../../engine/tuning/candidates.js";
 import { type Rebuild, tune } from "../../engine/tuning/tune.js";
 import { PlanrunError } from "../../host/errors.js";
@@ -47,7 +47,7 @@ export async function tuneCommand(path: string, flags: TuneFlags): Promise<void>
 
     const placement = await placeModel(nodeHost, plan, model, options);
     try {
-      const { spec, device, sequence: baseline, withProgram } = placement.seat;
+      const { spec, device, sequence: baseline, withProgram } = placement.loaded;
       if (spec.backend === "reference")
         throw new PlanrunError("input_invalid", "the reference backend has no geometries to tune");
       const rebuild: Rebuild = async (geometries, use) => {
@@ -71,7 +71,7 @@ export async function tuneCommand(path: string, flags: TuneFlags): Promise<void>
             ? 5 * LOGIT_TOLERANCE
             : LOGIT_TOLERANCE,
         multipliesRightly: async (phase, linear) =>
-          spec.backend !== "webgpu" || multipliesRightly(nodeHost, device, phase, linear),
+          spec.backend !== "webgpu" || device.beyondBudget(() => multipliesRightly(nodeHost, device, phase, linear)),
         flights: spec.backend === "webgpu" ? [1, 2, 3] : [],
         onRound: (done, total) => status.bar(done / total, `round ${done + 1} of ${total}`),
       });

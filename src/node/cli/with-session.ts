@@ -1,7 +1,7 @@
-import { checkOptions, type GenerateOptions } from "../../engine/generation/settings.js";
-import { load } from "../../engine/load.js";
-import type { OpenOptions } from "../../engine/placement.js";
-import type { ModelSession, SessionOptions } from "../../engine/session.js";
+import type { OpenOptions } from "../../engine/loading/placement.js";
+import { checkOptions, type GenerateOptions } from "../../engine/settings.js";
+import type { ModelSession, SessionOptions } from "../../engine/tasks/generation/session.js";
+import { load } from "../../engine/tasks/load.js";
 import { messageOf } from "../../host/errors.js";
 import { deviceName } from "../../host/profile.js";
 import { ExecutionPlan } from "../../plan/execution-plan.js";
@@ -34,7 +34,7 @@ async function writtenPlan(
   signal: AbortSignal,
 ): Promise<ExecutionPlan> {
   if (model === undefined) throw new UsageError("give a plan, or a model with --model");
-  const { initPlan } = await import("../../validate/init.js");
+  const { initPlan } = await import("../../advise/init.js");
   const plan = ExecutionPlan.parse(await initPlan(nodeHost, { model, locked, signal }));
   status.notice(`no plan was given, so this uses the one that planrun init would write, on ${deviceName(plan.device)}`);
   return plan;

@@ -1,6 +1,6 @@
 import type { ServerResponse } from "node:http";
-import type { GenerationResult, Reply, ReplyChunk } from "../../engine/generation/reply.js";
-import type { ModelSession } from "../../engine/session.js";
+import type { GenerationResult, Reply, ReplyChunk } from "../../engine/tasks/generation/reply.js";
+import type { ModelSession } from "../../engine/tasks/generation/session.js";
 import { sendEvent, sendJson } from "./http.js";
 import type { CommonBody } from "./requests.js";
 

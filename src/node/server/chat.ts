@@ -1,4 +1,4 @@
-import type { ModelSession } from "../../engine/session.js";
+import type { ModelSession } from "../../engine/tasks/generation/session.js";
 import type { ChatMessage } from "../../models/text/chat.js";
 import { answer, type Call, tokenEntry } from "./answer.js";
 import { demandModest } from "./body.js";

@@ -1,5 +1,5 @@
-import type { ReplyChunk } from "../../engine/generation/reply.js";
-import type { ModelSession } from "../../engine/session.js";
+import type { ReplyChunk } from "../../engine/tasks/generation/reply.js";
+import type { ModelSession } from "../../engine/tasks/generation/session.js";
 import { answer, type Call, tokenEntry } from "./answer.js";
 import { parseBody, unsupported } from "./http.js";
 import { completionSchema, itemsOf, optionsOf } from "./requests.js";

@@ -1,5 +1,5 @@
 import { Counter, collectDefaultMetrics, exponentialBuckets, Gauge, Histogram, Registry } from "prom-client";
-import type { GenerationResult } from "../../engine/generation/reply.js";
+import type { GenerationResult } from "../../engine/tasks/generation/reply.js";
 
 export class Metrics {
   readonly registry = new Registry();

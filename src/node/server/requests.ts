@@ -1,6 +1,6 @@
 import { z } from "zod/v3";
-import { MAX_TOP_LOGPROBS } from "../../engine/generation/logprobs.js";
-import type { GenerateOptions } from "../../engine/generation/settings.js";
+import type { GenerateOptions } from "../../engine/settings.js";
+import { MAX_TOP_LOGPROBS } from "../../engine/tasks/generation/logprobs.js";
 import { unsupported } from "./http.js";
 
 /** The bodies that the server takes. A key that is not here is refused. */

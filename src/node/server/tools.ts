@@ -1,5 +1,5 @@
-import { CallSplitter } from "../../engine/generation/call-splitter.js";
-import type { Prompter } from "../../engine/generation/prompter.js";
+import { CallSplitter } from "../../engine/tasks/generation/call-splitter.js";
+import type { Prompter } from "../../engine/tasks/generation/prompter.js";
 import type { Tool } from "../../models/text/tool-calls.js";
 import { unsupported } from "./http.js";
 import type { ChatBody } from "./requests.js";

@@ -1,6 +1,7 @@
 import { workerData } from "node:worker_threads";
 import { type ChatSettings, PromptEncoder, type TextRequest } from "../../models/text/prompt-encoder.js";
-import { type TokenizerSource, tokenizerFrom } from "../../models/text/tokenizer.js";
+import { tokenizerFrom } from "../../models/text/read-tokenizer.js";
+import type { TokenizerSource } from "../../models/text/tokenizer.js";
 import { serveTasks } from "./serve-tasks.js";
 
 export interface EncoderData {

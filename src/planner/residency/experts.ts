@@ -4,10 +4,10 @@ import { sum } from "../../host/numbers.js";
 import { formatBytes } from "../../host/text.js";
 import type { PlanData } from "../../plan/schema.js";
 import { routingOf } from "../dataflow.js";
-import { membersOf } from "../group.js";
+import { membersOf } from "../fusion/group.js";
 import type { ExpertCaching, ExpertPool } from "../program.js";
+import type { LirTemplate } from "../schedule/template.js";
 import { BINDING_ALIGNMENT } from "../target.js";
-import type { LirTemplate } from "../template.js";
 import { demandBudget } from "./budget.js";
 
 export type ExpertSettings = NonNullable<PlanData["expert_cache"]>;

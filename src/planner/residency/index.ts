@@ -1,10 +1,10 @@
 import type { HirModule } from "../../graph/blocks/model.js";
 import type { Path } from "../../plan/diagnostic.js";
 import type { PlanData } from "../../plan/schema.js";
-import { hostBytes } from "../host-memory.js";
+import { hostBytes } from "../memory/host-memory.js";
 import { type Program, regionBytes } from "../program.js";
+import type { LirTemplate } from "../schedule/template.js";
 import type { Target } from "../target.js";
-import type { LirTemplate } from "../template.js";
 import { allExpertBytes, planPlaces, planPools } from "./experts.js";
 import { planLayers } from "./layers.js";
 import { carriedBytes, cutForResidency, withCarry } from "./segments.js";

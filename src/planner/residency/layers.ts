@@ -1,10 +1,10 @@
 import { sum } from "../../host/numbers.js";
 import type { Path } from "../../plan/diagnostic.js";
 import type { PlanData } from "../../plan/schema.js";
-import { RegionAllocator } from "../allocator.js";
-import type { Slot, Streaming } from "../program.js";
+import { RegionAllocator } from "../memory/allocator.js";
+import type { Streaming, WeightBinding } from "../program.js";
+import type { LirTemplate } from "../schedule/template.js";
 import { BINDING_ALIGNMENT, type Target } from "../target.js";
-import type { LirTemplate } from "../template.js";
 import { demandBudget } from "./budget.js";
 import { alignedBytes, layOutWindow, overlap } from "./window.js";
 
@@ -21,9 +21,9 @@ interface Layer {
 /** One is computed while the next is read. */
 const DISK_WINDOW = 2;
 
-const isWeight = ({ pieces, tier }: Slot): boolean => pieces[0].leaf.kind === "param" && !tier;
+const isWeight = ({ pieces, tier }: WeightBinding): boolean => pieces[0].leaf.kind === "param" && !tier;
 
-function layersOf(slots: readonly Slot[], layerOf: LayerOf): Layer[] {
+function layersOf(slots: readonly WeightBinding[], layerOf: LayerOf): Layer[] {
   const members = new Map<number, number[]>();
   for (const [index, slot] of slots.entries()) {
     const layer = isWeight(slot) ? layerOf(slot.block) : undefined;

@@ -1,6 +1,6 @@
 import { roundUp } from "../../graph/format.js";
 import { sum } from "../../host/numbers.js";
-import { RegionAllocator } from "../allocator.js";
+import { RegionAllocator } from "../memory/allocator.js";
 import type { Range, Region } from "../program.js";
 import { BINDING_ALIGNMENT } from "../target.js";
 

@@ -67,7 +67,9 @@ export function readValues(
 }
 
 export function rowField({ shader, kernel }: Layout, row: string, name: RowField): string {
-  return loadElement(shader, kernel.ports[3], `${row} * ${ROW_FIELDS.length} + ${ROW_FIELDS.indexOf(name)}`);
+  const [table, column] = [kernel.ports[3], ROW_FIELDS.indexOf(name)];
+  const { columns } = kernel.operands[table];
+  return column < columns ? loadElement(shader, table, `${row} * ${columns} + ${column}`) : "0i";
 }
 
 /** The first position that a row sees, given its last. */

@@ -1,5 +1,4 @@
-import { bytesOfBase64 } from "../../../host/text.js";
-import { UTF8 } from "../token-bytes.js";
+import { bytesOfBase64, UTF8 } from "../../../host/text.js";
 
 /**
  * SentencePiece's own normalizer. Its map is a u32 that gives the bytes of a double-array trie, that trie, and then the

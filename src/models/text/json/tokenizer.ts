@@ -1,8 +1,8 @@
 import { z } from "zod/v3";
 import { messageOf, PlanrunError } from "../../../host/errors.js";
-import { isRecord } from "../../../host/text.js";
+import { isRecord, UTF8 } from "../../../host/text.js";
 import { type Json, parseJsonObject, parseWith } from "../../json.js";
-import { byteLevelBytes, byteLevelSpelling, pieceBytes, UTF8 } from "../token-bytes.js";
+import { byteLevelBytes, byteLevelSpelling, pieceBytes } from "../token-bytes.js";
 import { type JsonTokenizerSource, lookupIn, type Tokenizer, wellFormed } from "../tokenizer.js";
 import { addedTokenSchema, addedTokenSplitter } from "./added-tokens.js";
 import { SequenceDecoder } from "./library.js";

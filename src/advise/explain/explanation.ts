@@ -1,0 +1,225 @@
+import { weightsOf } from "../../graph/blocks/parts.js";
+import { type DimValues, elementCount } from "../../graph/dim.js";
+import { formatName, isPacked, storedBytes } from "../../graph/format.js";
+import { invariant } from "../../host/errors.js";
+import { sum } from "../../host/numbers.js";
+import type { DeviceSpec } from "../../host/profile.js";
+import { usableBytes } from "../../host/profile.js";
+import type { Kernel } from "../../kernels/kernel.js";
+import { downloadBytes } from "../../models/model.js";
+import type { Diagnostic } from "../../plan/diagnostic.js";
+import { internalsOf } from "../../plan/execution-plan.js";
+import type { PlanDocument } from "../../plan/schema.js";
+import { deviceChain } from "../../plan/structure.js";
+import { contextTokensOf, poolTokensOf } from "../../planner/bounds.js";
+import { activationNames } from "../../planner/lower/blocks.js";
+import { hostBytes } from "../../planner/memory/host-memory.js";
+import { copiesOf, type Lifetime, type Program, regionBytes, stepsOf } from "../../planner/program.js";
+import { transformedFormat } from "../../planner/transformation.js";
+import { reasonOf } from "../../validate/chain.js";
+import { workloadOf } from "../../validate/stages.js";
+import { demandVariants, reportOf, type ValidatedPlan } from "../../validate/validated.js";
+import { type RankReport, rankReport } from "./ranks.js";
+import { type TierReport, tiersOf } from "./tiers.js";
+
+/** What `planrun explain --json` prints. */
+export interface Explanation {
+  readonly digest: string;
+  readonly plan: PlanDocument;
+  readonly model: {
+    readonly source: string;
+    readonly layers: number;
+    readonly parameters: number;
+    /** 0 for a tensor graph, which has `dims`. */
+    readonly context_tokens: number;
+    /** If sequences share a pool of KV pages. */
+    readonly kv_pool_tokens?: number;
+    /** How many copies of a sequence's recurrent or windowed state are kept, for reusing a prefix. */
+    readonly snapshots?: number;
+    readonly dims?: DimValues;
+  };
+  readonly device: DeviceSpec & { readonly description?: string };
+  /** The devices before it, which cannot run the plan. */
+  readonly fallbacks: readonly (DeviceSpec & { readonly reason: string })[];
+  /** The devices after it, should it fail. */
+  readonly standby: readonly DeviceSpec[];
+  readonly memory: {
+    /** The sum of the five kinds that follow, and what the allocator will count. */
+    readonly device_bytes: number;
+    readonly weight_bytes: number;
+    readonly state_bytes: number;
+    readonly arena_bytes: number;
+    readonly table_bytes: number;
+    readonly io_bytes: number;
+    readonly host_bytes: number;
+    readonly disk_bytes: number;
+    /** The lesser of the plan's limit and the device's memory, if either is known. */
+    readonly device_limit_bytes: number | null;
+  };
+  /** With several, all else here is of the fullest. */
+  readonly ranks: readonly RankReport[];
+  readonly tiers: TierReport;
+  /** An external drafter's `device_bytes` are part of `memory` if it is on the same device. */
+  readonly drafting?: {
+    readonly mode: string;
+    readonly max_draft_tokens: number;
+    readonly device?: DeviceSpec;
+    readonly device_bytes?: number;
+  };
+  readonly download_bytes: number;
+  readonly dispatches_per_token: number;
+  readonly weights: readonly { readonly format: string; readonly tensors: number; readonly bytes: number }[];
+  /** The matrices that the weight transformation leaves as floats. */
+  readonly untransformed: readonly string[];
+  readonly fusions: {
+    readonly fused: readonly { readonly kernel: string; readonly dispatches: number }[];
+    readonly rejected: Program["rejectedFusions"];
+  };
+  readonly variants: readonly {
+    readonly phase: string;
+    readonly rows: number;
+    readonly schedule: readonly { readonly block: string; readonly kernel: string }[];
+    readonly lifetimes: readonly Lifetime[];
+  }[];
+  /** The names that `inspect` may list. */
+  readonly activations: readonly string[];
+  readonly diagnostics: readonly Diagnostic[];
+}
+
+export const MEMORY_KINDS = [
+  ["weight_bytes", "weights"],
+  ["state_bytes", "state (KV cache)"],
+  ["arena_bytes", "arena"],
+  ["table_bytes", "tables"],
+  ["io_bytes", "inputs and readback"],
+] as const;
+
+function groupBy<T>(items: readonly T[], keyOf: (item: T) => string): [string, T[]][] {
+  const groups = new Map<string, T[]>();
+  for (const item of items) (groups.get(keyOf(item)) ?? groups.set(keyOf(item), []).get(keyOf(item)))?.push(item);
+  return [...groups];
+}
+
+/** Reads a validated plan's Program. It opens no device and reads no weight. */
+export async function explain(validated: ValidatedPlan): Promise<Explanation> {
+  const { model, choice } = reportOf(validated);
+  const { spec, path, profile, program, ranks = [] } = choice?.chosen ?? {};
+  invariant(model && choice && spec && profile && program, "explain needs the model stage");
+  const { plan } = validated;
+  const { data } = internalsOf(plan);
+  const workload = workloadOf(data, model);
+  demandVariants(program, workload);
+  const hir = workload.stage === "hir" ? workload : undefined;
+  const names = new Map(program.kernels.map(({ key, name }: Kernel) => [key, name]));
+  const variants = program.variants.slice(0, 2).map((variant) => ({
+    phase: hir ? variant.phase : "run",
+    rows: hir ? variant.dims.rows : 0,
+    schedule: stepsOf(variant).map(({ block = "", kernel }) => ({ block, kernel: names.get(kernel) as string })),
+    lifetimes: variant.lifetimes,
+  }));
+  const decode = (variants.find(({ phase }) => phase === "decode") ?? variants[0]).schedule;
+  const pieces = program.slots
+    .flatMap((slot) => slot.pieces.map((piece) => ({ ...piece, rows: piece.rows * copiesOf(program, slot) })))
+    .filter(({ leaf }) => leaf.kind === "param");
+  const floats =
+    hir?.blocks
+      .flatMap(weightsOf)
+      .filter(
+        (weight) => weight.shape.length > 1 && !isPacked(transformedFormat(data.weight_transformation, weight)),
+      ) ?? pieces.filter(({ rows, format }) => rows > 1 && !isPacked(format)).map(({ leaf }) => leaf);
+  const limit = Math.min(
+    data.limits.device_memory_bytes ?? Number.POSITIVE_INFINITY,
+    usableBytes(profile) ?? Number.POSITIVE_INFINITY,
+  );
+  const chain = deviceChain(data);
+
+  return {
+    digest: plan.digest(),
+    plan: plan.toJSON(),
+    model: {
+      source: model.files.label,
+      layers: new Set(hir?.blocks.flatMap(({ layer }) => layer ?? [])).size,
+      parameters:
+        hir && ranks.length > 1
+          ? sum([
+              ...new Map(hir.blocks.flatMap(weightsOf).map(({ name, shape }) => [name, elementCount(shape)])).values(),
+            ])
+          : sum(pieces.map(({ rows, columns }) => rows * columns)),
+      context_tokens: hir ? contextTokensOf(data, hir) : 0,
+      kv_pool_tokens: hir && poolTokensOf(data, hir),
+      snapshots: program.snapshots?.count,
+      ...(hir ? {} : { dims: { ...program.variants[0].dims, ...data.limits.dims } }),
+    },
+    device: { ...spec, description: profile.description },
+    fallbacks: choice.skipped.map((candidate) => ({ ...candidate.spec, reason: reasonOf(candidate) })),
+    standby: chain
+      .slice(chain.findIndex((placed) => String(placed.path) === String(path)) + 1)
+      .map((placed) => placed.spec),
+    memory: {
+      device_bytes: regionBytes(program),
+      weight_bytes: regionBytes(program, ["weight"]),
+      state_bytes: regionBytes(program, ["state"]),
+      arena_bytes: regionBytes(program, ["arena", "scratch"]),
+      table_bytes: regionBytes(program, ["table"]),
+      io_bytes: regionBytes(program, ["input", "uniform", "readback"]),
+      host_bytes: hostBytes(program),
+      disk_bytes: model.weightFiles.reduce((sum, { size }) => sum + size, 0),
+      device_limit_bytes: Number.isFinite(limit) ? limit : null,
+    },
+    ranks: ranks.map((own) => rankReport(own, data.topology)),
+    tiers: tiersOf(program),
+    ...(data.drafting.mode !== "disabled" && {
+      drafting: {
+        mode: data.drafting.mode,
+        max_draft_tokens: data.drafting.max_draft_tokens,
+        ...(program.drafter && { device: program.drafter.device, device_bytes: regionBytes(program.drafter) }),
+      },
+    }),
+    download_bytes: await downloadBytes(model),
+    dispatches_per_token: decode.length,
+    weights: groupBy(pieces, ({ format }) => formatName(format)).map(([format, group]) => ({
+      format,
+      tensors: new Set(group.map(({ leaf }) => leaf.name)).size,
+      bytes: group.reduce((sum, piece) => sum + storedBytes(piece), 0),
+    })),
+    untransformed:
+      data.weight_transformation.mode === "preserve_checkpoint" ? [] : [...new Set(floats.map(({ name }) => name))],
+    fusions: {
+      fused: groupBy(
+        decode.filter(({ kernel }) => kernel.includes("+")),
+        ({ kernel }) => kernel,
+      ).map(([kernel, steps]) => ({ kernel, dispatches: steps.length })),
+      rejected: program.rejectedFusions,
+    },
+    variants,
+    activations: hir ? activationNames(hir) : [],
+    diagnostics: validated.diagnostics,
+  };
+}
+
+export interface ScheduleRun {
+  /** Such as `layers.0-29`, for layers whose steps are alike. */
+  readonly label: string;
+  readonly steps: readonly string[];
+}
+
+/** A schedule by unit, with neighbouring units that do the same shown once. */
+export function foldSchedule(schedule: Explanation["variants"][number]["schedule"]): ScheduleRun[] {
+  const runs: { first: string; last: string; steps: string[] }[] = [];
+  for (const [unit, steps] of groupBy(schedule, ({ block }) => /^layers\.\d+/.exec(block)?.[0] ?? block)) {
+    const described = steps.map(({ block, kernel }) =>
+      block === unit ? kernel : `${block.slice(unit.length + 1)}: ${kernel}`,
+    );
+    const previous = runs.at(-1);
+    if (previous && String(previous.steps) === String(described)) previous.last = unit;
+    else runs.push({ first: unit, last: unit, steps: described });
+  }
+  return runs.map(({ first, last, steps }) => ({
+    label: first === last ? first : `${first}-${last.split(".")[1]}`,
+    steps,
+  }));
+}
+
+export function variantLabel({ phase, rows }: Explanation["variants"][number]): string {
+  return rows === 0 ? phase : `${phase}: ${rows === 1 ? "1 row" : `up to ${rows} rows`}`;
+}

@@ -1,0 +1,393 @@
+import { MAX_HALF } from "../../graph/half.js";
+import { causalRowTable } from "../../graph/ops/attention.js";
+import { CHOICE_FIELDS, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
+import { invariant, PlanrunError } from "../../host/errors.js";
+import type { Phase } from "../../host/geometry.js";
+import type { LoweringOptions } from "../../planner/lower/blocks.js";
+import { HIDDEN } from "../../planner/lower/blocks.js";
+import { type Variant, variantFor } from "../../planner/program.js";
+import type { Retention } from "../../planner/retention.js";
+import type { KernelListener, Results, RunRequest, StateEdit } from "../execution/pass.js";
+import type { Runner } from "../execution/runner.js";
+import { drawOf, type GenerateOptions, type Sampling } from "../settings.js";
+import type { Activation } from "../tasks/generation/reply.js";
+import { PagePool, type Prefix } from "./page-pool.js";
+import { SlotState, type Start } from "./slot-state.js";
+
+export interface Choice {
+  readonly token: number;
+  /** Of all the logits. */
+  readonly checksum: number;
+  /** The greatest score. */
+  readonly best: number;
+  readonly logits?: Float32Array;
+}
+
+export interface StepOptions {
+  readonly logits?: boolean;
+  readonly onKernel?: KernelListener;
+  /** May throw between the stages of a step. */
+  readonly checkpoint?: () => void;
+  /** For a predictor: a hidden state for each token. */
+  readonly hidden?: readonly Float32Array[];
+  /** Keep a snapshot of the state after this step, for later sequences to start from. */
+  readonly snapshot?: boolean;
+}
+
+/** The tokens that a sequence is to hold. */
+export interface Goal {
+  readonly tokens: readonly number[];
+  readonly reuse?: GenerateOptions["reuse"];
+  /** For a sequence that is taken up again: the phase that each token must go through, to get the bits that it had. */
+  readonly phases?: readonly Phase[];
+  /** The length that it is known to reach. Default: that of `tokens`. */
+  readonly horizon?: number;
+}
+
+interface SequenceOptions {
+  readonly slot: number;
+  readonly kvFormat: LoweringOptions["kvFormat"];
+  /** It is a sequence of the model's predictor. */
+  readonly predicts?: boolean;
+  /** Default: one of its own, for a Program that has no page table. */
+  readonly pool?: PagePool;
+}
+
+const OWN_OUTPUTS = ["next_tokens", "logits", "log_probabilities"];
+
+function joinRows(rows: readonly Float32Array[]): Float32Array {
+  const whole = new Float32Array(rows.length * rows[0].length);
+  for (const [index, row] of rows.entries()) whole.set(row, index * row.length);
+  return whole;
+}
+
+/** One sequence's place in a Program's state: the tokens that it holds, and the steps that add to them. */
+export class Sequence {
+  /** How many it has started. */
+  steps = 0;
+  /** The caller's `cacheScope`. It shares pages only with sequences of the same. */
+  scope: string | undefined;
+  readonly retention: Retention;
+  readonly state: SlotState;
+  readonly #runner: Runner;
+  readonly #predicts: boolean;
+  readonly #slot: number;
+  readonly #kvFormat: SequenceOptions["kvFormat"];
+  /** The length that the sequence is known to reach. */
+  #horizon = 0;
+  /** For each output that has a row for each token: those rows, by position. */
+  readonly #rows = new Map<string, (Float32Array | undefined)[]>();
+  readonly #inspected: readonly string[];
+  /** Decode steps that have been started, whose tokens are not yet among those held. */
+  readonly #inFlight: Promise<Results>[] = [];
+  #lastChosen = 0;
+
+  constructor(
+    runner: Runner,
+    retention: Retention,
+    { slot, kvFormat, predicts = false, pool = new PagePool() }: SequenceOptions,
+  ) {
+    this.#kvFormat = kvFormat;
+    this.retention = retention;
+    this.state = new SlotState(pool, slot, retention);
+    this.#runner = runner;
+    this.#slot = slot;
+    this.#predicts = predicts;
+    for (const { name } of this.variant("prefill").manifest.outputs)
+      if (!OWN_OUTPUTS.includes(name)) this.#rows.set(name, []);
+    this.#inspected = [...this.#rows.keys()].filter((name) => name !== HIDDEN);
+    this.truncateFor([]);
+  }
+
+  get length(): number {
+    return this.state.pages.length;
+  }
+
+  /** What it holds, as a goal that gives the same bits again. */
+  get asGoal(): Required<Omit<Goal, "reuse">> {
+    const { pages } = this.state;
+    return { tokens: pages.map(({ token }) => token), phases: pages.map(({ phase }) => phase), horizon: this.#horizon };
+  }
+
+  /** How many more tokens have the RoPE frequencies of those that it holds. */
+  get roomAtFrequency(): number {
+    const { longAfter } = this.retention;
+    return this.#horizon > longAfter ? Number.POSITIVE_INFINITY : longAfter - this.length;
+  }
+
+  variant(phase: Phase, rows = 1): Variant {
+    const variant = variantFor(this.#runner.program, phase, rows, this.#predicts);
+    invariant(variant, `the Program has no ${phase} variant`);
+    return variant;
+  }
+
+  /** The final hidden states from a position on, as far as it still has them. It drops those before the last. */
+  takeHidden(from: number): (Float32Array | undefined)[] {
+    const rows = this.#rows.get(HIDDEN) ?? [];
+    const taken = Array.from({ length: this.length - from }, (_, row) => rows[from + row]);
+    rows.fill(undefined, 0, -1);
+    return taken;
+  }
+
+  /** Which cached pages may stand for a goal's tokens. Its last token is always run again, for the logits. */
+  prefixOf({ tokens, reuse = "prompt", phases, horizon = tokens.length }: Goal): Prefix {
+    // Activations come only from tokens that are run, so a sequence that is inspected reuses none.
+    const most = this.#inspected.length > 0 || (reuse === "none" && !phases) ? 0 : tokens.length - 1;
+    return {
+      origin: JSON.stringify([this.scope, horizon > this.retention.longAfter]),
+      tokens,
+      accepts: (position, phase) =>
+        position < most && (phases ? phase === phases[position] : reuse === "all" || phase === "prefill"),
+    };
+  }
+
+  /** Forgets what it holds, and takes up a cached start of a goal. */
+  begin({ tokens, horizon = tokens.length }: Goal, start: Start): void {
+    this.#keepRows(this.state.begin(start));
+    this.#horizon = horizon;
+  }
+
+  /** Begins with the longest cached start of a prompt, and says how long that is. */
+  truncateFor(tokens: readonly number[], reuse?: Goal["reuse"], horizon?: number): number {
+    const goal = { tokens, reuse, horizon };
+    this.begin(goal, this.state.findStart(this.prefixOf(goal)));
+    return this.length;
+  }
+
+  /** Forgets the last tokens, of which the state must allow that. */
+  keep(length: number): void {
+    this.state.keep(length);
+    this.#keepRows(length);
+  }
+
+  #keepRows(length: number): void {
+    for (const rows of this.#rows.values()) rows.length = Math.min(rows.length, length);
+  }
+
+  /** The ranges of its tokens that were decoded, not prefilled. */
+  decodedSpans(): [number, number][] {
+    const spans: [number, number][] = [];
+    for (const [at, { phase, parent }] of this.state.pages.entries()) {
+      if (phase !== "decode") continue;
+      if (parent?.phase === "decode") spans[spans.length - 1][1]++;
+      else spans.push([at, at + 1]);
+    }
+    return spans;
+  }
+
+  /** The inspected activations of its first tokens, or nothing if the Program has none. */
+  activations(length: number): Record<string, Activation> | undefined {
+    const joined = this.#inspected.map((name) => {
+      const rows = this.#rows.get(name)?.slice(0, length) as Float32Array[];
+      return [name, { shape: [rows.length, rows[0].length], data: rows.flatMap((row) => Array.from(row)) }];
+    });
+    return joined.length > 0 ? Object.fromEntries(joined) : undefined;
+  }
+
+  /** The most tokens of one step. Where layers are streamed, that is several chunks, which take each layer together. */
+  stepTokens(phase: Phase): number {
+    // A window's ring has room for a prefill chunk, and no more.
+    if (phase === "decode")
+      return Math.min(this.variant(phase, Number.POSITIVE_INFINITY).dims.rows, this.variant("prefill").dims.rows);
+    const { dims, carry } = this.variant(phase);
+    return dims.rows * Math.max(carry?.length ?? 1, this.#runner.chunksPerStep ?? 1);
+  }
+
+  /** Appends tokens in one step. With `sampling`, it also chooses the token that follows them. */
+  async step(
+    phase: Phase,
+    tokens: readonly number[],
+    sampling?: Sampling,
+    options: StepOptions = {},
+  ): Promise<Choice | undefined> {
+    const advance = (after: StateEdit[]) => this.#advance(phase, tokens, sampling, sampling ? 1 : 0, options, after);
+    const results = await (options.snapshot ? this.state.saving(advance) : advance([]));
+    return sampling && this.#choiceOf(results, 0, this.length - 1);
+  }
+
+  /** Appends tokens in one decode step, and chooses the token after each. A choice is checked only when it is asked for. */
+  async verify(
+    tokens: readonly number[],
+    sampling: Sampling,
+    options: StepOptions = {},
+  ): Promise<(row: number) => Choice> {
+    const start = this.length;
+    const results = await this.#advance("decode", tokens, sampling, tokens.length, options);
+    return (row) => this.#choiceOf(results, row, start + row);
+  }
+
+  /**
+   * Appends the token that was last chosen, and chooses the next. If the Program has lanes, it starts up to `further`
+   * more steps, which take their tokens on the device, so that the device never waits. `settle` must follow the last.
+   */
+  async decode(token: number, sampling: Sampling, further: number): Promise<Choice> {
+    const { lanes = [] } = this.variant("decode");
+    const { longAfter } = this.retention;
+    const length = this.length + 1;
+    if (lanes.length === 0) return (await this.step("decode", [token], sampling)) as Choice;
+    await this.#reach(length);
+    const wanted = Math.min(lanes.length, 1 + further, length > longAfter ? lanes.length : 1 + longAfter - length);
+    while (this.#inFlight.length < wanted) {
+      const feed = this.#inFlight.length > 0 ? { output: "next_tokens", input: "tokens" } : undefined;
+      const lane = (length + this.#inFlight.length) % lanes.length;
+      const results = this.#runOne("decode", {
+        ...this.#request([token], this.#inFlight.length, sampling, 1),
+        outputs: ["next_tokens"],
+        lane,
+        feed,
+      });
+      // Its failure is met when it is waited for.
+      results.catch(() => {});
+      this.#inFlight.push(results);
+    }
+    const results = await this.#inFlight[0];
+    this.#inFlight.shift();
+    this.state.append("decode", [token]);
+    this.#lastChosen = results.next_tokens.data[0];
+    return this.#choiceOf(results, 0, this.length - 1);
+  }
+
+  /** Awaits the decode steps that were queued past the stop token. The state holds their tokens, so the sequence does too. */
+  async settle(): Promise<void> {
+    for (const outcome of await Promise.allSettled(this.#inFlight.splice(0))) {
+      if (outcome.status === "rejected") return;
+      this.state.append("decode", [this.#lastChosen]);
+      this.#lastChosen = outcome.value.next_tokens.data[0];
+    }
+  }
+
+  /** In a Program that scores: appends tokens, and gives the log of the probability that each has for its target. */
+  async score(tokens: readonly number[], targets: readonly number[]): Promise<Float32Array> {
+    const { log_probabilities } = await this.#runOne("prefill", {
+      dims: { rows: tokens.length, outputs: tokens.length },
+      inputs: {
+        ...this.#rowInputs(tokens, 0).inputs,
+        output_rows: Int32Array.from(tokens.keys()),
+        targets: Int32Array.from(targets),
+      },
+    });
+    const invalid = log_probabilities.data.findIndex((value) => !Number.isFinite(value));
+    if (invalid >= 0) throw this.#notFinite(this.length + invalid);
+    this.state.append("prefill", tokens);
+    return log_probabilities.data as Float32Array;
+  }
+
+  async #runOne(phase: Phase, request: RunRequest): Promise<Results> {
+    return (await this.#runner.runTogether(this.variant(phase), [request]))[0];
+  }
+
+  /** Gives the results of the last chunk, whose last `chosen` rows each choose a token. */
+  async #advance(
+    phase: Phase,
+    tokens: readonly number[],
+    sampling: Sampling | undefined,
+    chosen: number,
+    options: StepOptions,
+    after: readonly StateEdit[] = [],
+  ): Promise<Results> {
+    await this.#reach(this.length + tokens.length);
+    const { logits, onKernel, checkpoint, hidden } = options;
+    const outputs = ["next_tokens", ...(logits ? ["logits"] : []), ...this.#rows.keys()];
+    const variant = this.variant(phase, tokens.length);
+    const requests: RunRequest[] = [];
+    for (let start = 0, { rows } = variant.dims; start < tokens.length; start += rows) {
+      const isLast = start + rows >= tokens.length;
+      const {
+        dims,
+        inputs,
+        edits = [],
+      } = this.#request(tokens.slice(start, start + rows), start, sampling, isLast ? chosen : 0);
+      const given = hidden && { [HIDDEN]: joinRows(hidden.slice(start, start + rows)) };
+      requests.push({
+        dims,
+        inputs: { ...inputs, ...given },
+        edits: isLast ? [...edits, ...after] : edits,
+        outputs,
+        onKernel,
+      });
+    }
+    const results = await this.#runner.runTogether(variant, requests, checkpoint);
+    for (const [name, rows] of this.#rows) {
+      rows.length = this.length;
+      for (const { shape, data } of results.map((chunk) => chunk[name]))
+        for (let at = 0; at < data.length; at += shape[1]) rows.push(data.subarray(at, at + shape[1]) as Float32Array);
+    }
+    this.state.append(phase, tokens);
+    return results[results.length - 1];
+  }
+
+  /** For tokens that lie `ahead` of those that it holds. */
+  #request(tokens: readonly number[], ahead: number, sampling: Sampling | undefined, chosen: number): RunRequest {
+    const { inputs: rows, edits } = this.#rowInputs(tokens, ahead);
+    const output_rows = Int32Array.from({ length: chosen }, (_, index) => tokens.length - chosen + index);
+    const [draws, settings] = [
+      new Int32Array(chosen * DRAW_FIELDS.length),
+      new Float32Array(chosen * SETTING_FIELDS.length),
+    ];
+    for (const [index, row] of output_rows.entries()) {
+      // A predictor's row is one behind the model's that chooses the same token, and must have that row's noise.
+      const draw = drawOf(sampling as Sampling, rows.positions[row] + Number(this.#predicts));
+      draws.set(
+        DRAW_FIELDS.map((field) => (field === "slot" ? this.#slot : draw[field])),
+        index * DRAW_FIELDS.length,
+      );
+      settings.set(
+        SETTING_FIELDS.map((field) => draw[field]),
+        index * SETTING_FIELDS.length,
+      );
+    }
+    this.steps++;
+    return { dims: { rows: tokens.length, outputs: chosen }, inputs: { ...rows, output_rows, draws, settings }, edits };
+  }
+
+  #choiceOf({ next_tokens, logits }: Results, row: number, position: number): Choice {
+    const words = next_tokens.data.slice(row * CHOICE_FIELDS.length, (row + 1) * CHOICE_FIELDS.length);
+    const [token, checksum] = words;
+    if (token < 0) throw this.#notFinite(position);
+    return {
+      token,
+      checksum: checksum >>> 0,
+      best: new Float32Array(words.buffer)[CHOICE_FIELDS.indexOf("best")],
+      logits: logits?.data.subarray(row * logits.shape[1], (row + 1) * logits.shape[1]) as Float32Array | undefined,
+    };
+  }
+
+  #notFinite(position: number): PlanrunError {
+    const message = `the logits at position ${position} are NaN or infinite`;
+    if (this.#kvFormat !== "f16")
+      return new PlanrunError("logits_invalid", message, { hint: "the checkpoint may be damaged" });
+    return new PlanrunError(
+      "logits_invalid",
+      `${message}: a key or value is beyond ${MAX_HALF}, which limits.kv_dtype f16 cannot hold, or the checkpoint is damaged`,
+      { hint: "with limits.kv_dtype: f32, only a damaged checkpoint gives this error" },
+    );
+  }
+
+  /** A sequence that outgrows LongRoPE's short frequencies is run again with the long ones, as transformers does. */
+  async #reach(length: number): Promise<void> {
+    const { longAfter } = this.retention;
+    if (this.#horizon <= longAfter && length > longAfter) {
+      const { tokens: held } = this.asGoal;
+      const chunk = this.stepTokens("prefill");
+      this.truncateFor(held, "none", length);
+      for (let start = 0; start < held.length; start += chunk)
+        await this.step("prefill", held.slice(start, start + chunk));
+    }
+    this.#horizon = Math.max(this.#horizon, length);
+  }
+
+  #rowInputs(tokens: readonly number[], ahead: number): { inputs: Record<string, Int32Array>; edits: StateEdit[] } {
+    const start = this.length + ahead;
+    const { pages, edits } = this.state.prepare(start, tokens.length);
+    const positions = Int32Array.from(tokens, (_, row) => start + row);
+    const inputs = {
+      tokens: Int32Array.from(tokens),
+      slots: new Int32Array(tokens.length).fill(this.#slot),
+      positions,
+      pages,
+      row_table: causalRowTable(this.#slot, positions),
+      lengths: new Int32Array(tokens.length).fill(this.#horizon),
+    };
+    return { inputs, edits };
+  }
+}

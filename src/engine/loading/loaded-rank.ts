@@ -1,0 +1,141 @@
+import type { HirModule } from "../../graph/blocks/model.js";
+import { weightsOf } from "../../graph/blocks/parts.js";
+import type { LazyParam } from "../../graph/param.js";
+import type { Host, TransferOptions } from "../../host/host.js";
+import { sum } from "../../host/numbers.js";
+import { type DeviceProfile, type DeviceSpec, deviceName } from "../../host/profile.js";
+import type { Model, ModelSource } from "../../models/model.js";
+import { type ExecutionPlan, internalsOf } from "../../plan/execution-plan.js";
+import type { Program } from "../../planner/program.js";
+import type { RankFit } from "../../validate/ranks.js";
+import type { Device } from "../devices/device.js";
+import type { Peers } from "../execution/exchange.js";
+import type { Executor } from "../execution/executor.js";
+import type { TierStats } from "../weights/mover.js";
+import type { WeightStore } from "../weights/store.js";
+import { loadWeights } from "../weights/tiers.js";
+import { type DeviceOptions, DevicePool } from "./device-pool.js";
+import { LoadedTemplate } from "./loaded-template.js";
+
+/** A Program on a device, with its weights in their tiers. */
+interface Loaded {
+  readonly executor: Executor;
+  readonly store: WeightStore;
+}
+
+/** What a rank has used so far. The peaks are the allocator's. */
+export interface RankUsage {
+  readonly device: DeviceSpec;
+  readonly peakBytes: number;
+  readonly peakWeightBytes: number;
+  readonly residency?: TierStats;
+  readonly expert_cache?: TierStats;
+}
+
+/** One rank's part of a model, and then the drafter if the rank has that. */
+export interface LoadedRank {
+  readonly device: Device;
+  readonly parts: readonly Loaded[];
+  usage(): RankUsage;
+  dispose(): Promise<void>;
+}
+
+type RankOptions = TransferOptions & Pick<DeviceOptions, "threadRole"> & { readonly peers?: Peers };
+
+/** Weights are downloaded last, once all else is known to work. `others` are further files that its params come from. */
+async function loadProgram(
+  host: Host,
+  plan: ExecutionPlan,
+  [model, ...others]: readonly ModelSource[],
+  program: Program,
+  device: Device,
+  { peers, threadRole: _, ...options }: RankOptions,
+): Promise<Loaded> {
+  const { data, base } = internalsOf(plan);
+  const { compile, prepared_checkpoint_cache: cache, max_cached_shards: maxOpen } = data;
+  const template = await LoadedTemplate.allocate(host, device, program);
+  const { store } = template;
+  const executor = await template.compile("every variant", program, {
+    lazy: compile.mode === "lazy",
+    capacity: compile.cache_capacity,
+    peers,
+  });
+  for (const { files, weightFiles, checkWeights } of [model, ...others]) {
+    await files.fetch(
+      weightFiles.map(({ name }) => name),
+      options,
+    );
+    await checkWeights?.();
+  }
+  const prepared = cache && {
+    folder: host.disk.resolve(base, cache.directory),
+    maxBytes: cache.max_bytes,
+    sources: [model, ...others],
+  };
+  executor.tiers = await loadWeights(host, model, program, store, { maxOpen, prepared }, options);
+  return { executor, store };
+}
+
+/** With a param for each cut of a weight that this part of it has. */
+function withCuts(
+  model: Model,
+  { blocks, predictor = blocks }: Omit<HirModule, "predictor"> & { predictor?: object },
+): ModelSource {
+  const params = new Map(model.params);
+  for (const { name, cut } of weightsOf([blocks, predictor]))
+    if (cut) params.set(name, model.params.get(cut.of)?.cut?.(cut.spans) as LazyParam);
+  return { ...model, params };
+}
+
+export async function loadRank(
+  host: Host,
+  plan: ExecutionPlan,
+  model: Model,
+  fit: RankFit,
+  options: RankOptions,
+): Promise<LoadedRank> {
+  const { spec, profile, drafterProfile, part } = fit;
+  const program = fit.program as Program;
+  const { onNotice, threadRole } = options;
+  const {
+    required_device_capabilities: { features },
+    limits,
+  } = internalsOf(plan).data;
+  const pool = new DevicePool(host, limits.device_memory_bytes);
+  const device = await pool.open(profile as DeviceProfile, { features, onNotice, threadRole });
+  const [devices, parts] = [[device], [] as Loaded[]];
+  const dispose = async (): Promise<void> => {
+    for (const { executor } of parts) await executor.tiers.layers?.stop();
+    for (const own of devices) await own.dispose();
+  };
+  try {
+    const own = part?.stage === "hir" && part.shard ? withCuts(model, part) : model;
+    parts.push(
+      await loadProgram(
+        host,
+        plan,
+        model.predictorSource ? [own, model.predictorSource] : [own],
+        program,
+        device,
+        options,
+      ),
+    );
+    if (program.drafter && model.drafter) {
+      if (drafterProfile) devices.push(await pool.open(drafterProfile, { onNotice }));
+      parts.push(await loadProgram(host, plan, [model.drafter], program.drafter, devices[devices.length - 1], options));
+    }
+  } catch (error) {
+    await dispose();
+    throw error;
+  }
+  const here = devices.filter((own) => deviceName(own.profile) === deviceName(spec)).map(({ counters }) => counters);
+  const { layers, experts } = parts[0].executor.tiers;
+  const usage = (): RankUsage => ({
+    device: spec,
+    peakBytes: sum(here.map(({ peakBytes }) => peakBytes)),
+    peakWeightBytes: sum(here.map(({ peakWeightBytes }) => peakWeightBytes)),
+    residency: layers && { ...layers.stats },
+    expert_cache: experts && { ...experts.stats },
+  });
+  return { device, parts, usage, dispose };
+}

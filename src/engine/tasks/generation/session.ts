@@ -1,0 +1,194 @@
+import { disposedError, PlanrunError } from "../../../host/errors.js";
+import type { Host } from "../../../host/host.js";
+import type { DeviceSpec } from "../../../host/profile.js";
+import type { ChatMessage } from "../../../models/text/chat.js";
+import type { EncoderThread, EncoderThreadOptions } from "../../../models/text/prompt-encoder.js";
+import type { SessionCapabilities } from "../../../plan/capabilities.js";
+import { PlanError } from "../../../plan/diagnostic.js";
+import { internalsOf } from "../../../plan/execution-plan.js";
+import { demandModel, type ModelChoice, withDrafting } from "../../../validate/stages.js";
+import { demandSuitableModel, reportOf, type ValidatedPlan } from "../../../validate/validated.js";
+import type { DeviceCounters } from "../../devices/device.js";
+import type { Fallback } from "../../fallback.js";
+import type { LoadedModel } from "../../loading/loaded-model.js";
+import { placeModel } from "../../loading/place-model.js";
+import type { OpenOptions, Placement } from "../../loading/placement.js";
+import { Queue } from "../../queue.js";
+import { createRecorder, type Recorder } from "../../record/recorder.js";
+import type { GenerateOptions } from "../../settings.js";
+import { Constraints } from "./constraint.js";
+import { generate } from "./generate.js";
+import { type Prompt, Prompter, type Request } from "./prompter.js";
+import { type Reply, startReply } from "./reply.js";
+
+/** A loaded model. Up to `limits.batch` calls run at once, and the others wait in the order that they were made. */
+export interface Session {
+  /** Where it really runs. */
+  readonly device: DeviceSpec;
+  /** The devices before it in the plan's chain, and why each was passed over or left. */
+  readonly fallbacks: readonly Fallback[];
+  readonly contextTokens: number;
+  /** Continues a text, or a list of token ids. */
+  generate(prompt: Prompt, options?: GenerateOptions): Reply;
+  /** The assistant's next turn, through the chat template. */
+  chat(messages: readonly ChatMessage[], options?: GenerateOptions): Reply;
+  /** The length of the prompt that `chat` or `generate` would make of this. */
+  countTokens(input: string | readonly ChatMessage[]): number;
+  /** Ends the calls under way, and frees the device. */
+  dispose(): Promise<void>;
+}
+
+const CAPABILITIES: SessionCapabilities = {
+  persistent_cache: true,
+  output_observation: true,
+  activation_inspection: true,
+};
+
+export class ModelSession implements Session {
+  readonly prompter: Prompter;
+  readonly #placement: Placement<LoadedModel>;
+  readonly #recorder: Recorder | undefined;
+  readonly #queue: Queue;
+  readonly #constraints: Constraints;
+  readonly #encoderThread: EncoderThread | undefined;
+  #disposal: Promise<void> | undefined;
+
+  constructor(
+    host: Host,
+    prompter: Prompter,
+    placement: Placement<LoadedModel>,
+    recorder: Recorder | undefined,
+    encoderThread: EncoderThread | undefined,
+  ) {
+    const { size } = placement.loaded.slots;
+    this.#queue = new Queue(size);
+    this.#constraints = new Constraints(host, prompter.tokenizer, prompter.vocabularySize, size);
+    this.#encoderThread = encoderThread;
+    this.#recorder = recorder;
+    this.prompter = prompter;
+    this.#placement = placement;
+  }
+
+  get device(): DeviceSpec {
+    return this.#placement.loaded.spec;
+  }
+
+  get fallbacks(): readonly Fallback[] {
+    return this.#placement.fallbacks;
+  }
+
+  get contextTokens(): number {
+    return this.prompter.contextTokens;
+  }
+
+  /** How many calls run at once. */
+  get width(): number {
+    return this.#placement.loaded.slots.size;
+  }
+
+  get counters(): Readonly<DeviceCounters> {
+    return { ...this.#placement.loaded.device.counters };
+  }
+
+  generate(prompt: Prompt, options: GenerateOptions = {}): Reply {
+    return this.start({ prompt }, options);
+  }
+
+  chat(messages: readonly ChatMessage[], options: GenerateOptions = {}): Reply {
+    return this.start({ messages }, options);
+  }
+
+  countTokens(input: string | readonly ChatMessage[]): number {
+    return this.prompter.countTokens(input);
+  }
+
+  run(): never {
+    throw new PlanrunError("input_invalid", "this session generates text", {
+      hint: "open it with `training`, to run or train it on tensors",
+    });
+  }
+
+  trainStep(): never {
+    return this.run();
+  }
+
+  /** Gives `use` the device to itself, in its turn. */
+  withLoadedModel<T>(use: (loaded: LoadedModel) => Promise<T>): Promise<T> {
+    return this.#queue.addAlone(() => {
+      const { loaded } = this.#placement;
+      loaded.sequence.truncateFor([]);
+      return use(loaded).finally(() => loaded.sequence.state.release());
+    });
+  }
+
+  dispose(): Promise<void> {
+    // A step in flight is waited for: Dawn can crash if its device goes while it runs.
+    this.#disposal ??= Promise.all([
+      this.#queue.addAlone(() => this.#placement.dispose()),
+      this.#constraints.close(),
+      this.#encoderThread?.close(),
+    ]).then(() => {});
+    return this.#disposal;
+  }
+
+  /** Calls of different `client`s take turns, however many one of them has waiting. */
+  start(request: Request, options: GenerateOptions, client?: number): Reply {
+    const checkpoint = (): void => {
+      options.signal?.throwIfAborted();
+      if (this.#disposal) throw disposedError();
+    };
+    return startReply(async (sink) => {
+      checkpoint();
+      const text = this.#encoderThread && this.prompter.textOf(request, options);
+      const encoded = text && (await this.#encoderThread?.encode(text, options.signal, client));
+      const job = { ...this.prompter.prepare(request, options, encoded), checkpoint };
+      // The caller may change its messages while the reply runs.
+      const asked = "messages" in request ? { messages: request.messages.map((message) => ({ ...message })) } : request;
+      const constraint =
+        options.jsonSchema && (await this.#constraints.open(options.jsonSchema, job.endTokens, options.signal));
+      const [result, trace] = await this.#queue
+        .add(() => generate(this.#placement, { ...job, constraint }, sink), options.signal, client)
+        .finally(() => constraint?.close());
+      return this.#recorder ? { ...result, record: this.#recorder(asked, job, result, trace) } : result;
+    }, options.signal);
+  }
+}
+
+export interface SessionOptions extends OpenOptions, EncoderThreadOptions {
+  /** Spares hashing the model, for a caller that will keep no record. */
+  readonly unrecorded?: boolean;
+  /** Sees the text side before any weight is read, so that a caller can have a bad request refused early. */
+  readonly beforeLoad?: (prompter: Prompter) => void;
+}
+
+export async function openModelSession(
+  host: Host,
+  validated: ValidatedPlan,
+  choice: ModelChoice | undefined,
+  options: SessionOptions,
+): Promise<ModelSession> {
+  const report = reportOf(validated);
+  const { plan } = validated;
+  const given = await demandModel(host, plan, choice ?? report.model ?? true, options);
+  const { model, findings } =
+    given === report.model ? { model: given, findings: [] } : await withDrafting(host, plan, given, options);
+  if (findings.length > 0) throw new PlanError(findings.map(internalsOf(plan).source.locate));
+  demandSuitableModel(plan, model.graph);
+  const missing = plan.validateSessionCapabilities(CAPABILITIES);
+  if (missing.length > 0) throw new PlanError(missing);
+  const prompter = await Prompter.create(host, plan, model);
+  options.beforeLoad?.(prompter);
+  const placement = await placeModel(host, plan, model, options);
+  try {
+    return new ModelSession(
+      host,
+      prompter,
+      placement,
+      options.unrecorded ? undefined : await createRecorder(host, plan, model),
+      prompter.encoder && options.startEncoderThread?.(prompter.encoder),
+    );
+  } catch (error) {
+    await placement.dispose();
+    throw error;
+  }
+}

@@ -1,0 +1,88 @@
+import { Graph } from "../../graph/graph.js";
+import type { Host, ModelReference } from "../../host/host.js";
+import { demandGraphModel, isGraphModel } from "../../models/kinds.js";
+import type { Model } from "../../models/model.js";
+import { formatDiagnostic } from "../../plan/diagnostic.js";
+import type { ExecutionPlan } from "../../plan/execution-plan.js";
+import { demandAnyModel } from "../../validate/stages.js";
+import { reportOf, type ValidatedPlan, validate } from "../../validate/validated.js";
+import type { OpenOptions } from "../loading/placement.js";
+import { type ModelSession, openModelSession, type SessionOptions } from "./generation/session.js";
+import { type Embedder, openEmbedder } from "./graphs/embedder.js";
+import type { GraphSession } from "./graphs/graph-session.js";
+import { type GraphOptions, openGraphSession } from "./graphs/open-graph.js";
+
+export interface LoadOptions extends OpenOptions {
+  /** In place of the plan's `model`. */
+  readonly model?: string | ModelReference;
+}
+
+/** Without the model stage, which placing a model runs itself, for each device as it is tried. */
+export async function validateHere(
+  host: Host,
+  plan: ExecutionPlan | string,
+  options: OpenOptions,
+): Promise<ValidatedPlan> {
+  options.signal?.throwIfAborted();
+  const validated = await validate(host, plan, { profile: "local", model: false });
+  for (const diagnostic of validated.diagnostics) {
+    if (diagnostic.code !== "device_skipped") options.onNotice?.(formatDiagnostic(diagnostic));
+  }
+  return validated;
+}
+
+/** Validates a plan against this machine, and opens a session. */
+export async function load(
+  host: Host,
+  plan: ExecutionPlan | string,
+  { model, ...options }: LoadOptions & SessionOptions,
+): Promise<ModelSession> {
+  return openModelSession(host, await validateHere(host, plan, options), model, options);
+}
+
+export interface LoadGraphOptions extends GraphOptions {
+  /** In place of the plan's `model`. */
+  readonly model?: string | ModelReference | Graph;
+}
+
+/** As `load`, for a tensor graph, or for a language model that is to be trained. */
+export async function loadGraph(
+  host: Host,
+  given: ExecutionPlan | string,
+  { model, ...options }: LoadGraphOptions,
+): Promise<GraphSession> {
+  const { plan } = await validateHere(host, given, options);
+  const source = model instanceof Graph ? model : await demandAnyModel(host, plan, model ?? true, options);
+  return openGraphSession(
+    host,
+    plan,
+    source instanceof Graph || options.training ? source : demandGraphModel(source),
+    options,
+  );
+}
+
+/** As `load`, for a text encoder. */
+export async function loadEmbedder(
+  host: Host,
+  given: ExecutionPlan | string,
+  { model, ...options }: LoadOptions,
+): Promise<Embedder> {
+  const { plan } = await validateHere(host, given, options);
+  return openEmbedder(host, plan, await demandAnyModel(host, plan, model ?? true, options), options);
+}
+
+/** A session of the kind that the model and the options call for. */
+export async function open(
+  host: Host,
+  validated: ValidatedPlan,
+  given: string | ModelReference | Model | Graph | undefined,
+  options: GraphOptions,
+): Promise<ModelSession | GraphSession> {
+  const { model } = reportOf(validated);
+  const { plan } = validated;
+  const choice = given ?? model ?? true;
+  const source = choice instanceof Graph ? choice : await demandAnyModel(host, plan, choice, options);
+  if (source instanceof Graph || isGraphModel(source) || options.training)
+    return openGraphSession(host, plan, source, options);
+  return openModelSession(host, validated, source, options);
+}

@@ -1,0 +1,62 @@
+import { z } from "zod/v3";
+import type { ModelFiles } from "../host/host.js";
+import { generationSchema } from "../plan/schema.js";
+import { ggufConfig } from "./families/gguf-config.js";
+import { readGgufCheckpoint } from "./gguf/files.js";
+import { type Metadata, section } from "./gguf/header.js";
+import { GGUF_ENCODINGS } from "./gguf/types.js";
+import { parseWith } from "./json.js";
+import type { Model, ModelDefaults } from "./model.js";
+import type { Checkpoint } from "./stored.js";
+import { ggufTokenizer } from "./text/gguf/tokenizer.js";
+import { tokenizerSettings } from "./text/gguf/vocabulary.js";
+import { refuseUntakenGguf } from "./untaken.js";
+import { predictorReader, WeightCatalog } from "./weights.js";
+
+const { temperature, top_k, top_p, min_p, repetition_penalty } = generationSchema.shape;
+const samplingSchema = z.object({ temp: temperature, top_k, top_p, min_p, penalty_repeat: repetition_penalty });
+
+function readDefaults(metadata: Metadata, name: string, endTokens: readonly number[]): ModelDefaults {
+  // An f32 holds 0.7 as 0.699999988, and -1 is written for "off".
+  const stated = Object.entries(section(metadata, "general.sampling.")).map(([key, value]) => [
+    key,
+    typeof value === "number" ? Math.max(0, Number(value.toPrecision(7))) : value,
+  ]);
+  const { temp, penalty_repeat, ...rest } = parseWith(
+    samplingSchema,
+    Object.fromEntries(stated),
+    `${name}, general.sampling`,
+  );
+  return {
+    settings: { ...rest, temperature: temp, repetition_penalty: penalty_repeat },
+    samples: temp !== undefined,
+    endTokens,
+  };
+}
+
+export function ggufCatalogOf({ tensors }: Checkpoint): WeightCatalog {
+  return new WeightCatalog(tensors, { isGguf: true, configName: "its metadata", types: [...GGUF_ENCODINGS.keys()] });
+}
+
+export async function readGgufModel(files: ModelFiles, chosen: string): Promise<Model> {
+  const checkpoint = await readGgufCheckpoint(files, chosen);
+  const { weightFiles, metadata } = checkpoint;
+  const [{ name }] = weightFiles;
+  const { family, config } = ggufConfig(checkpoint, name);
+  const settings = tokenizerSettings(metadata, name);
+  const [weights, build] = [ggufCatalogOf(checkpoint), family.configure(config, name)];
+  const graph = build(weights);
+  refuseUntakenGguf(weights, Number(config.num_hidden_layers), name);
+  return {
+    files,
+    graph,
+    params: weights.params,
+    weightFiles,
+    chosenFile: name,
+    otherFiles: [],
+    withPredictor: predictorReader(build, () => ggufCatalogOf(checkpoint)),
+    defaults: readDefaults(metadata, name, settings.endTokens),
+    readTokenizer: async () =>
+      settings.kind ? ggufTokenizer(settings, await checkpoint.wholeMetadata(), name) : undefined,
+  };
+}

@@ -1,0 +1,82 @@
+import { elementCount } from "../../graph/dim.js";
+import { type Matrix, storedBytes } from "../../graph/format.js";
+import { sum } from "../../host/numbers.js";
+import {
+  type AttentionKernel,
+  depthOf,
+  type KernelDescription,
+  type LinearKernel,
+  matrixRows,
+  PROBE_ROW,
+  weightOperands,
+} from "../../kernels/kernel.js";
+
+/** The least that a kernel must do, whatever its geometry. */
+export interface Work {
+  /** Multiply-adds, or for a kernel that has none, scalar instructions. */
+  readonly operations: number;
+  /** Read and written, each counted once. */
+  readonly bytes: number;
+}
+
+const rowBytes = (matrix: Matrix): number => storedBytes(matrix) / Math.max(1, matrix.rows);
+
+function linearWork(kernel: LinearKernel, rows: number): Work {
+  const { sections, operands, input, routing, window } = kernel;
+  const inputRows = window ? (rows * elementCount(window.extents)) / elementCount(window.outputs) : rows;
+  const weights = weightOperands(kernel);
+  const matrices = routing ? (Math.min(rows, routing.experts) * routing.held) / routing.experts : 1;
+  return {
+    operations: rows * depthOf(kernel) * sum(sections.map(({ columns, taps }) => columns * taps.length)),
+    bytes:
+      matrices * sum(weights.map((operand) => matrixRows(kernel, operand) * rowBytes(operands[operand]))) +
+      4 * inputRows * operands[input].columns +
+      4 * rows * sum(sections.map(({ columns, body }) => columns * body.values.length)),
+  };
+}
+
+function attentionWork(
+  { operands, ports, heads, kvHeads, keySize, valueSize, capacity, window }: AttentionKernel,
+  rows: number,
+  length: number,
+): Work {
+  const sizes = keySize + valueSize;
+  const visible = (keys: number): number => Math.min(keys, window ?? capacity);
+  const meanKeys = visible(Math.max(1, length / 2, length - (rows - 1) / 2));
+  return {
+    operations: rows * heads * sizes * meanKeys,
+    bytes:
+      visible(length) * kvHeads * (rowBytes(operands[ports[1]]) + rowBytes(operands[ports[2]])) +
+      4 * rows * heads * sizes,
+  };
+}
+
+/** For `rows` rows that bring their sequence to `length` tokens. The defaults are the most. */
+export function workOf(kernel: KernelDescription, rows = kernel.rows.bound, length?: number): Work {
+  const { operands } = kernel;
+  const simple = (items: number, perItem: number): Work => ({
+    operations: rows * items * perItem,
+    // A kernel that takes rows from a table touches no more of it than it has items.
+    bytes: sum(operands.map((operand) => Math.min(storedBytes(operand), 4 * rows * items))),
+  });
+  switch (kernel.kind) {
+    case "linear":
+      return kernel.stages ? simple(depthOf(kernel), 1) : linearWork(kernel, rows);
+    case "attention":
+      if (kernel.merges) return simple(kernel.heads * kernel.valueSize, kernel.splits);
+      return attentionWork(kernel, rows, length ?? kernel.capacity);
+    case "sample":
+    case "route":
+      return simple(operands[kernel.ports[0]].columns, 1);
+    case "convolution":
+      return simple(operands[kernel.ports[0]].columns, kernel.capacity);
+    case "delta":
+      return simple(kernel.heads * kernel.valueSize * kernel.keySize, 4);
+    case "probe":
+      return kernel.measures === "memory"
+        ? { operations: 0, bytes: rows * PROBE_ROW.bytes }
+        : { operations: rows * PROBE_ROW.operations, bytes: 0 };
+    default:
+      return simple(kernel.columns * kernel.body.values.length, kernel.body.code.length);
+  }
+}
