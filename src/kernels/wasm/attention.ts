@@ -353,15 +353,23 @@ class AttentionWriter {
     const [find, advance] =
       pages === undefined
         ? [undefined, set("entry", window === undefined ? next : inRing)]
-        : [set("entry", this.#entryAt(ports[2], values, get("key"))), set("key", add(get("key"), 1))];
+        : [
+            set("entry", add(get("start"), mul(module.access("i32.load", pages, get("page"), 0), stride))),
+            set("page", add(get("page"), 4)),
+          ];
     return hoistConstants([
       set("end", add(get("own"), mul(op("i32.sub", this.#tileEnd(), get("position")), 4))),
-      set("start", this.#entryAt(ports[2], values, get("position"))),
+      pages === undefined
+        ? set("start", this.#entryAt(ports[2], values, get("position")))
+        : [
+            set("start", module.address(ports[2], mul(get("kvHead"), values.entryBytes))),
+            set("firstPage", module.address(pages, mul(add(get("base"), get("position")), 4))),
+          ],
       window !== undefined && set("ring", this.#entryAt(ports[2], values, term(0))),
       set("target", get("own")),
       loop("at", 0, all * values.chunkBytes, chunks.length * values.chunkBytes, [
         sums.map(({ head, vector, name }) => set(name, this.#access("v128.load", get("target"), head, 4 * vector))),
-        find ? set("key", get("position")) : set("entry", get("start")),
+        find ? set("page", get("firstPage")) : set("entry", get("start")),
         loop(
           "weight",
           get("own"),
