@@ -19,7 +19,7 @@ const UNUSED = [
   /webgpu\/dist\/(?!linux-x64)/,
   /@node-llama-cpp\/(?!linux-x64-vulkan)/,
   /gitRelease\.bundle$|\.map$|\.d\.[cm]?ts$/,
-  /^(dist\/web|bench\/models|bench\/node_modules\/(onnxruntime|@wllama|playwright))/,
+  /^(dist\/web|bench\/models$|bench\/node_modules\/(onnxruntime|@wllama|playwright))/,
 ];
 
 function copy(paths, folder, filter = () => true) {
