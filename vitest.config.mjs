@@ -25,7 +25,7 @@ const SCALED = [
 const WIDE = [
   "tests/property/{decode,plans,residency,scheduler}.test.ts",
   "tests/{data-parallel,dispose,examples,hardware-paths,not-finite,pin,training,tuning}.test.ts",
-  "tests/{drafting,files,ranks,replay,residency,tokenizers}.test.ts",
+  "tests/{drafting,files,gate,perplexity,pipelines,prefix-cache,ranks,replay,residency,stages,tokenizers}.test.ts",
 ];
 
 // Files take turns in one process, where the compiler is already loaded and optimized.

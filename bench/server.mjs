@@ -14,9 +14,11 @@ const HEAD_FACTOR = 1 + (49152 * 576) / (30 * 576 * (2 * 576 + 2 * 192 + 3 * 153
 let seed = 0;
 const freshPrompt = (length) => Array.from({ length }, (_, at) => 300 + ((at === 0 ? ++seed : 7 * at) % 5000));
 
-console.log(
-  "| Model | One client, tokens/s | Eight | Gain | Of prefill's multiply-add rate | First token, ms | Prefix reused | Gain | Eight at once, ms | Prefix tokens that they prefilled |\n|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|",
-);
+const HEADINGS = [
+  ...["One client, tokens/s", "Eight", "Gain", "Of prefill's multiply-add rate"],
+  ...["First token, ms", "Prefix reused", "Gain", "Eight at once, ms", "Prefix tokens that they prefilled"],
+];
+console.log(`| Model | ${HEADINGS.join(" | ")} |\n|---|${"--:|".repeat(HEADINGS.length)}`);
 for (const [name, model] of [
   ["135M Q4_0", await benchModel("135M-Q4_0")],
   ["SmolLM2 135M, bf16", "HuggingFaceTB/SmolLM2-135M-Instruct"],

@@ -27,8 +27,9 @@ export class SlotPool {
   }
 
   /**
-   * The free slot that last ran the most of this prompt, since its drafter and its rings have that too; or else one of the least busy replica. There must be a free one.
-   * What another scope left counts for nothing: the time that it saved would tell what it was.
+   * The free slot that last ran the most of this prompt, since its drafter and its rings have that too; or else one of
+   * the least busy replica. There must be a free one. What another scope left counts for nothing: the time that
+   * it saved would tell what it was.
    */
   take(prompt: readonly number[], { reuse, cacheScope }: GenerateOptions): SequenceSlot {
     const gains = this.#free.map(({ sequence }) => {

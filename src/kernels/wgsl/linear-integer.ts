@@ -65,12 +65,13 @@ function sectionTile(shader: Shader, kernel: LinearKernel, index: number, geomet
       { words: wordsOf(w), factors: [`${w}.xy`, `${w}.zw`] },
     );
   const input = readRounded(shader, kernel, "rounded", "source", "chunk");
+  const copyInput = [input.lines, storeBlock("input", inputStride, "line", input.words, input.factors)];
 
   const body = code`
     ${start}
     for (var first = 0; first < ${loopBound(blocks)}; first += ${STEP_BLOCKS}) {
       ${staged}
-      ${stage(inputStride, taps.length * columns, section.inputRow("first_row + line"), [input.lines, storeBlock("input", inputStride, "line", input.words, input.factors)])}
+      ${stage(inputStride, taps.length * columns, section.inputRow("first_row + line"), copyInput)}
       workgroupBarrier();
       for (var block = 0; block < min(${STEP_BLOCKS}, ${blocks} - first); block++) {
         ${rows.map((row) => load(`x${row}`, "input", inputStride, `y + ${row}`))}

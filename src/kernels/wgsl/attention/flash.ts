@@ -199,8 +199,10 @@ export function flashAttention(kernel: AttentionKernel): WgslKernel {
       var<workgroup> weights: array<vec4<f32>, ${TEAMS * (KEYS + 1)}>;
       var<workgroup> shares: array<vec4<f32>, ${threads}>;`,
   );
-  const biasRow = (own: number): string =>
-    `${rowField(layout, `(first_row + own_rows[${own}])`, "biasRow")} + (first_head + ${modulo(`team * ${OWN.length} + ${own}`, heads.length)}) * ${kernel.bias?.headStride}`;
+  const biasRow = (own: number): string => {
+    const head = `first_head + ${modulo(`team * ${OWN.length} + ${own}`, heads.length)}`;
+    return `${rowField(layout, `(first_row + own_rows[${own}])`, "biasRow")} + (${head}) * ${kernel.bias?.headStride}`;
+  };
   // The last rows of a prompt see the most keys, so they start first.
   const main = code`
     let first_row = ((rows + ${tileRows - 1}) / ${tileRows} - 1 - group / ${perTile}) * ${tileRows};
