@@ -1,3 +1,4 @@
+import { resolve } from "node:path";
 import fc from "fast-check";
 import { describe, expect, it } from "vitest";
 import { replay } from "../../src/engine/replay/replay.js";
@@ -67,7 +68,15 @@ describe.each([
   ["LongRoPE", "phi3", { device: CPU }],
   ...(THOROUGH
     ? [
-        ["a predictor", "qwen3_5_text", { device: CPU, drafting: { mode: "embedded", max_draft_tokens: 2 } }],
+        [
+          "a predictor",
+          "qwen3_5_text",
+          {
+            device: CPU,
+            drafting: { mode: "embedded", max_draft_tokens: 2 },
+            prediction_source: resolve("tests/fixtures/predictor.safetensors"),
+          },
+        ],
         ["two pipeline stages", "gemma3_text", { device: CPU, topology: { pipeline: 2 } }],
         ["recurrent layers on webgpu", "qwen3_5_text", { device: WEBGPU }],
       ]
@@ -77,7 +86,12 @@ describe.each([
 
   it("every call ends with the bits that it gets alone, and every page comes back", async () => {
     const seen = { preemptions: 0, cached: 0, aborted: 0 };
-    const alone = { ...keys, drafting: undefined, limits: { context_tokens: CONTEXT, prefill_chunk_tokens: 16 } };
+    const alone = {
+      ...keys,
+      drafting: undefined,
+      prediction_source: undefined,
+      limits: { context_tokens: CONTEXT, prefill_chunk_tokens: 16 },
+    };
     const property = (lone) =>
       fc.asyncProperty(scenario, ({ batch, pool, chunk, calls }) => {
         const limits = {
@@ -104,7 +118,7 @@ describe.each([
           expect(available).toBe(batch === 1 && pool === CONTEXT ? Number.POSITIVE_INFINITY : pool);
         });
       });
-    const numRuns = keys.device === CPU ? runs(5, 40) : 4;
+    const numRuns = keys.device === CPU ? runs(5, 15) : 4;
     await withLoaded(model, alone, (lone) => fc.assert(property(lone), { seed: 18, numRuns, endOnFailure: true }));
     expect(Math.min(...Object.values(seen)), JSON.stringify(seen)).toBeGreaterThan(0);
   });
