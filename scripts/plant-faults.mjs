@@ -14,7 +14,7 @@ const FAULTS = [
   [
     "a block's second half takes the scale of its first",
     ["wgsl/linear-integer.ts", "[`${w}.xy`, `${w}.zw`]", "[`${w}.xy`, `${w}.xy`]"],
-    [LINEAR, "hardware packed.* prefill.* multiplies by q(4g16|6g64)"],
+    [LINEAR, "hardware packed.* multiplies by q(4g16|6g64)"],
   ],
   [
     "a matrix tile runs on past the end of a row",
