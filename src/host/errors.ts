@@ -19,7 +19,7 @@ const REFUSAL_CODES = [
   "graph_invalid",
   "input_invalid",
   "context_exceeded",
-  "membersdisagree",
+  "ranks_disagree",
   "transport_unavailable",
 ] as const;
 

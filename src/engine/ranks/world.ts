@@ -52,6 +52,6 @@ export async function agree(transport: Transport, beliefs: Readonly<Record<strin
   const all = (await Promise.all(ranks.map((rank) => transport.receive(rank, "agree")))) as string[][][];
   for (const [index, belief] of all[0].entries()) {
     const odd = all.findIndex((other) => String(other[index]) !== String(belief));
-    if (odd >= 0) throw new PlanrunError("membersdisagree", `ranks 0 and ${odd} differ in their ${belief[0]}`);
+    if (odd >= 0) throw new PlanrunError("ranks_disagree", `ranks 0 and ${odd} differ in their ${belief[0]}`);
   }
 }
