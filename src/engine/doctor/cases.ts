@@ -1,5 +1,6 @@
 import { GraphBuilder, type Tensor } from "../../graph/builder.js";
-import { affineFormat, type Format } from "../../graph/format.js";
+import { elementCount } from "../../graph/dim.js";
+import { affineFormat, type Format, isPacked } from "../../graph/format.js";
 import { CAUSAL_COLUMNS, causalRowTable } from "../../graph/ops/attention.js";
 import { byteEntryOf, DRAW_FIELDS, SETTING_FIELDS } from "../../graph/ops/sequence.js";
 import type { ParamData, TensorArray } from "../../graph/param.js";
@@ -35,13 +36,7 @@ export class JobBuilder {
   }
 
   values(shape: readonly number[], change = (value: number): number => value): Tensor {
-    return this.given(
-      shape,
-      exactValues(
-        shape.reduce((a, b) => a * b),
-        this.#leaves,
-      ).map(change),
-    );
+    return this.given(shape, exactValues(elementCount(shape), this.#leaves).map(change));
   }
 
   weight(
@@ -92,7 +87,7 @@ function linearCases(phase: Phase): Case[] {
     ([name, format]): Case => ({
       name: `linear ${name}`,
       phase,
-      hasPackedWeights: typeof format !== "string",
+      hasPackedWeights: isPacked(format),
       build: (job) => job.graph.apply("linear", [job.values([rows, DEPTH]), job.weight(format, WIDTH, DEPTH)]),
     }),
   );

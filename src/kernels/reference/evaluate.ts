@@ -133,7 +133,7 @@ function runSample(kernel: SampleKernel, rows: number, memory: Memory, surveyed:
   }
 }
 
-/** Runs a kernel in plain loops, with sums in double precision. It ignores geometry. `surveyed` is for `survey`. */
+/** Runs a kernel in plain loops, with sums in double precision. It ignores geometry. `surveyed` is for `logitStats`. */
 export function evaluateKernel(
   kernel: KernelDescription,
   bindings: readonly Uint8Array[],

@@ -6,7 +6,7 @@ import { loadRun, storeLanes } from "./decode.js";
 import { add, get, hoistConstants, loop, mul, op, set, type WasmModule } from "./module.js";
 import { combineLanes } from "./vector.js";
 
-/** The part of sampling that reads every logit. A unit sums up one block of a row, for `survey` to finish in JavaScript. */
+/** The part of sampling that reads every logit. A unit sums up one block of a row, for `logitStats` to finish in JavaScript. */
 export function writeLogitStats(module: WasmModule, { ports, operands }: SampleKernel): void {
   const [logits, scratch] = [ports[0], ports[5]];
   const vocabulary = operands[logits].columns;

@@ -1,4 +1,4 @@
-/** What the engine tells each thread, in order. WasmMemories and kernels are numbered as they arrive. */
+/** What the engine tells each thread, in order. Memories and kernels are numbered as they arrive. */
 export type SetupMessage =
   | { readonly kind: "bank"; readonly memory: WebAssembly.Memory; readonly accessors: WebAssembly.Module }
   /** `banks[0]` is the memory that the kernel runs in. Each of `phases` becomes the next function. */

@@ -32,11 +32,11 @@ function work(workQueue: Int32Array, claimant: Claimant, messages: number): void
 /** The whole of a worker thread: the host hands each message that arrives to the function that this returns. */
 export function cpuWorker(): (message: WorkerMessage) => void {
   const instances = new Instances();
-  let loaded: { workQueue: Int32Array; claimant: Claimant } | undefined;
+  let membership: { workQueue: Int32Array; claimant: Claimant } | undefined;
   let applied = 0;
   return (message) => {
     if (message.kind === "start")
-      loaded = {
+      membership = {
         workQueue: message.workQueue,
         claimant: new Claimant(message.workQueue, instances.functions, message.thread),
       };
@@ -44,7 +44,7 @@ export function cpuWorker(): (message: WorkerMessage) => void {
       instances.apply(message);
       applied++;
     }
-    if (loaded && Atomics.load(loaded.workQueue, MESSAGES) === applied)
-      work(loaded.workQueue, loaded.claimant, applied);
+    if (membership && Atomics.load(membership.workQueue, MESSAGES) === applied)
+      work(membership.workQueue, membership.claimant, applied);
   };
 }
