@@ -54,14 +54,29 @@ it.each([
   expect(() => imageFileOf(source, "it")).toThrow(message);
 });
 
-it.each(["wide.png", "tall.jpg", "progressive.jpg", "lossy.webp", "still.gif"])(
-  "refuses %s once it is cut",
+it.each(["wide.png", "tall.jpg", "progressive.jpg", "lossy.webp"])(
+  "refuses %s wherever it is cut, with no decoding, and takes bytes after its end",
   async (name) => {
     const bytes = imageBytes(name);
-    for (const share of [0.5, 0.9])
-      await expect(pixelsOf(bytes.subarray(0, share * bytes.length))).rejects.toThrow("cut short");
+    for (let length = 12; length < bytes.length; length++)
+      expect(() => imageFileOf(bytes.subarray(0, length), "it"), `at ${length}`).toThrow("cut short");
+    expect(await pixelsOf(Buffer.concat([bytes, Buffer.alloc(99, 7)]))).toEqual(await pixelsOf(bytes));
   },
 );
+
+it("does not take a thumbnail's end for a JPEG's", () => {
+  const bytes = imageBytes("tall.jpg");
+  const segment = Buffer.from([0xff, 0xe3, 0, 6, 0xff, 0xd8, 0xff, 0xd9]);
+  const whole = Buffer.concat([bytes.subarray(0, 2), segment, bytes.subarray(2)]);
+  expect(imageFileOf(whole, "it").width).toBe(vision.images["tall.jpg"].width);
+  expect(() => imageFileOf(whole.subarray(0, -20), "it")).toThrow("end of the image is missing");
+});
+
+it("refuses a cut GIF, and a PNG whose pixels are damaged", async () => {
+  const [gif, damaged] = [imageBytes("still.gif"), Buffer.from(imageBytes("wide.png")).fill(0xff, 100, 2000)];
+  for (const bytes of [gif.subarray(0, 0.5 * gif.length), gif.subarray(0, 0.9 * gif.length), damaged])
+    await expect(pixelsOf(bytes)).rejects.toThrow("cut short or damaged");
+});
 
 async function heardIn(source) {
   const pieces = [];

@@ -4,6 +4,7 @@ import { messageOf, PlanrunError } from "../../../host/errors.js";
 import type { Host } from "../../../host/host.js";
 import type { Pace } from "../../../host/pace.js";
 import { formatBytes } from "../../../host/text.js";
+import { isCut } from "./ending.js";
 
 /** An image as a caller gives it, what its header says, and its decoding. */
 
@@ -64,7 +65,7 @@ function bytesIn(source: ImageSource, label: string): Uint8Array {
   return isImage(start) ? decode(source.slice(head.length)) : start;
 }
 
-/** Reads only the header. */
+/** Decodes no pixel. */
 export function imageFileOf(source: ImageSource, label: string): ImageFile {
   const bytes = bytesIn(source, label);
   if (bytes.length > MAX_IMAGE_BYTES) refuse(label, `is larger than ${formatBytes(MAX_IMAGE_BYTES)}`);
@@ -75,13 +76,14 @@ export function imageFileOf(source: ImageSource, label: string): ImageFile {
   } catch {
     header = {};
   }
-  const { width, height, orientation = 1 } = header;
+  const { type, width, height, orientation = 1 } = header;
   if (!width || !height) refuse(label, "is cut short or damaged: its header has no size");
   if (width * height > MAX_IMAGE_PIXELS || Math.max(width, height) > MAX_IMAGE_SIDE)
     refuse(
       label,
       `has ${width} by ${height} pixels, and the most is ${MAX_IMAGE_PIXELS}, or ${MAX_IMAGE_SIDE} on a side`,
     );
+  if (isCut(bytes, type)) refuse(label, "is cut short: the end of the image is missing");
   // EXIF's orientations from 5 on are turned by a quarter.
   return { label, bytes, ...(orientation >= 5 ? { width: height, height: width } : { width, height }) };
 }
