@@ -47,7 +47,9 @@ async function medians(measures) {
 
 /** The time to move these bytes with nothing else running: from distinct sources, into a window of two layers. */
 function transferOf(bytes, layerBytes, move) {
-  const window = [0, 1].map(() => new Uint8Array(layerBytes).fill(1));
+  // Memory that starts at a page's border, as the engine's does. Some processors read a file into any other at a third of the speed.
+  const pages = { initial: layerBytes / 2 ** 16 };
+  const window = [0, 1].map(() => new Uint8Array(new WebAssembly.Memory(pages).buffer).fill(1));
   return () => {
     const started = performance.now();
     for (let layer = 0, left = bytes; left > 0; layer++) left -= move(window[layer % 2], layer);
