@@ -201,6 +201,28 @@ describe.each(WRITTEN.map(([style, source, reasoning = "think"]) => ({ style, so
   },
 );
 
+it.each([
+  ["glm", "</arg_value>", (value) => `<tool_call>f<arg_key>x</arg_key><arg_value>${value}</arg_value></tool_call>`],
+  [
+    "qwen_xml",
+    "</parameter>",
+    (value) => `<tool_call><function=f><parameter=x>\n${value}\n</parameter></function></tool_call>`,
+  ],
+])("in %s, a list may hold %s, which needs an escape only where a bare string may stand", (format, close, written) => {
+  const plain = JSON.stringify([close]);
+  const escaped = plain.replace(">", "\\u003e");
+  for (const [type, allowed] of [
+    ["array", [plain, escaped]],
+    [["array", "string"], [escaped]],
+  ]) {
+    const tools = [{ name: "f", strict: true, parameters: { type: "object", properties: { x: { type } } } }];
+    const form = { calls: { format, tools, required: true, parallel: false } };
+    expect([plain, escaped].filter((value) => accepts(replyRule(form), written(value)))).toEqual(allowed);
+    for (const value of allowed)
+      expect(parse(form, [written(value)]).calls).toEqual([{ name: "f", arguments: `{"x":${plain}}` }]);
+  }
+});
+
 const HERMES = formOf({ format: "hermes" });
 const tagged = (json) => `<tool_call>${json}</tool_call>`;
 

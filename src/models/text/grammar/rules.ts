@@ -160,6 +160,18 @@ export function capture(rule: Rule, follow: (text: string) => Rule | undefined):
   return (next) => pointsAt(Cursor.at(rule), undefined, next);
 }
 
+/** What both rules match. The caller must see to it that they cannot lead each other to a dead end. */
+export function both(first: Rule, second: Rule): Rule {
+  const pointsAt = (one: Cursor | null, other: Cursor | null, next: Next): Points =>
+    one && other
+      ? [
+          { step: (byte) => pointsAt(one.step(byte), other.step(byte), next) },
+          ...(one.canEnd && other.canEnd ? next() : []),
+        ]
+      : [];
+  return (next) => pointsAt(Cursor.at(first), Cursor.at(second), next);
+}
+
 /** Any bytes that hold none of the `markers`, and that begin, after any whitespace, with none of the `starts`. */
 export function freeText(markers: readonly string[], starts: readonly string[] = []): Rule {
   const spelt = (texts: readonly string[]): string[] =>

@@ -11,7 +11,18 @@ import {
 } from "../grammar/notation.js";
 import { matching } from "../grammar/pattern.js";
 import { type Data, type Entries, Reader } from "../grammar/reader.js";
-import { choice, GAP, lazy, literal, NOTHING, optional, type Rule, sequence } from "../grammar/rules.js";
+import {
+  both,
+  choice,
+  freeText,
+  GAP,
+  lazy,
+  literal,
+  NOTHING,
+  optional,
+  type Rule,
+  sequence,
+} from "../grammar/rules.js";
 import { isString, type Values } from "../grammar/shapes.js";
 import { type Spelling, stringRule } from "../grammar/strings.js";
 import { fromBareText } from "./arguments.js";
@@ -133,14 +144,23 @@ export function tagged([keyOpen, keyClose]: Tags, [open, close]: Tags, isPadded:
     );
     const strings = [{ term: texts }, ...shapes.filter((shape) => shape.type === "string")];
     const others = shapes.filter((shape) => !isString(shape));
+    const data = valueRule({ shapes: others, isKnown: true }, PYTHON_NOTATION);
+    // Where a bare string may stand, the first closing tag ends the value. A quoted string can still hold one, with an escape.
+    const unmistakable = shapes.some(isString) ? both(data, freeText([close])) : data;
     const written = choice(
       ...strings.flatMap((own) => spellings.map((spelling) => stringRule(own, spelling))),
-      ...(others.length > 0
-        ? [sequence(GAP, valueRule({ shapes: others, isKnown: true }, PYTHON_NOTATION), GAP, literal(close))]
-        : []),
+      ...(others.length > 0 ? [sequence(GAP, unmistakable, GAP, literal(close))] : []),
     );
     return open ? sequence(GAP, literal(open), written) : written;
   };
+  /** A list or an object, whose quoted strings may hold the closing tag. */
+  const structured = (reader: Reader): Data | undefined =>
+    reader.attempt(() => {
+      const data = reader.value();
+      return (Array.isArray(data) || data instanceof Map) && reader.takes(close) ? data : reader.fail();
+    });
+  const bare = (reader: Reader, values: Values): Data =>
+    fromBareText(isPadded ? reader.until(close).replace(/^\n|\n$/g, "") : reader.until(close), values);
   return {
     texts: [keyOpen, keyClose, open, close],
     read(reader, call) {
@@ -149,8 +169,9 @@ export function tagged([keyOpen, keyClose]: Tags, [open, close]: Tags, isPadded:
       while (reader.takes(keyOpen)) {
         const key = reader.until(keyClose).trim();
         if (open) reader.expect(open);
-        const text = isPadded ? reader.until(close).replace(/^\n|\n$/g, "") : reader.until(close);
-        call.arguments.set(key, fromBareText(text, shape?.valuesOf(key) ?? { shapes: [], isKnown: true }));
+        const values = shape?.valuesOf(key) ?? { shapes: [], isKnown: true };
+        const data = values.shapes.some(isString) ? undefined : structured(reader);
+        call.arguments.set(key, data ?? bare(reader, values));
       }
     },
     rule: (tool) =>
