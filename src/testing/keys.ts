@@ -16,11 +16,12 @@ export const map = (required: Fields, optional: Fields = {}): fc.Arbitrary<Recor
 export const mode = (name: string, required: Fields = {}, optional: Fields = {}): Values =>
   map({ mode: constant(name), ...required }, optional);
 
-export const bytes = (least: number, most: number): Values =>
-  oneof(
-    integer(least, most),
-    integer(Math.floor(least / 1024), Math.floor(most / 1024)).map((count) => `${count} KiB`),
-  );
+/** As a number, or with a unit if the range holds a whole KiB. */
+export function bytes(least: number, most: number): Values {
+  const [first, last] = [Math.ceil(least / 1024), Math.floor(most / 1024)];
+  const spelt = first <= last ? [integer(first, last).map((count) => `${count} KiB`)] : [];
+  return oneof(integer(least, most), ...spelt);
+}
 
 export const share = constantFrom(0.05, 0.5, 1);
 

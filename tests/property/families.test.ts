@@ -59,6 +59,8 @@ it.each(FILES)(
       modes(file, hasRoutedExperts(graph), await leastFor(model, { residency: fromDisk(1) })),
       async ([split, rest]) => {
         const keys = { ...split, ...rest };
+        // Experts can only move to another device.
+        fc.pre(keys.expert_device?.backend !== keys.device.backend);
         const validated = await validatePlan(planOf(keys), { model }).catch(({ diagnostics: [{ code, message }] }) => {
           expect(["split_invalid", "over_budget"], message).toContain(code);
         });
