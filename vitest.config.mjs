@@ -25,7 +25,7 @@ const SCALED = [
 const WIDE = [
   "tests/property/{calls,decode,deployments,families,plans,residency,scheduler,schemas,search}.test.ts",
   "tests/{conversations,data-parallel,dialects,dispose,docs,examples,expert-device,hardware-paths,lora,real-shapes,not-finite,onnx-quantized,pack,pin,speed,training,tuning}.test.ts",
-  "tests/{families,media-commands,media-files,speech,vision}.test.ts",
+  "tests/{cli,encoders,families,media-commands,media-files,server,speech,vision}.test.ts",
   "tests/gguf/files.test.ts",
   "tests/{deployment-files,deployment-server,deployments,download,quantized,text-commands}.test.ts",
   "tests/{drafting,files,gate,perplexity,pipelines,prefix-cache,ranks,replay,residency,stages,submissions,text-models,tokenizers}.test.ts",
