@@ -6,7 +6,10 @@ import type { PlanData } from "../plan/schema.js";
 
 export type Transformation = PlanData["weight_transformation"];
 
-/** Projections, experts, the embedding and the head. The other matrices are routers, taps, adapters, what follows pooling, and tables of positions or token types. */
+/**
+ * Projections, experts, the embedding and the head. The other matrices are routers, taps, adapters, what follows
+ * pooling, and tables of positions or token types.
+ */
 function isTransformable({ axes }: Weight): boolean {
   const isSmall = ["positions", "token_types", "experts", "features"].includes(axes[0]) || axes[1] === "taps";
   return (axes.length === 3 && axes[0] !== "adapters") || (axes.length === 2 && !isSmall);

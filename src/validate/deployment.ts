@@ -76,7 +76,8 @@ function checkTogether({ limits }: DeploymentData, members: readonly MemberFit[]
   const check = (peak: Peak, what: string, budget: number | undefined, path: Path, whose: string): Finding[] => {
     if (budget === undefined || peak.bytes <= budget) return [];
     const names = peak.members.map(({ name }) => name).join(", ");
-    const message = `with ${names} loaded, the deployment needs ${peak.bytes} bytes (${formatBytes(peak.bytes)}) of ${what}, and ${whose} ${budget} (${formatBytes(budget)})`;
+    const needed = `${peak.bytes} bytes (${formatBytes(peak.bytes)}) of ${what}`;
+    const message = `with ${names} loaded, the deployment needs ${needed}, and ${whose} ${budget} (${formatBytes(budget)})`;
     const canSwap = peak.members.length > 1 && peak.members.some(({ load }) => load === "always");
     return [
       fault(

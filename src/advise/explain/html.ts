@@ -77,7 +77,8 @@ function lifetimePicture(variant: Explanation["variants"][number], arenaBytes: n
   return html`
     <h3>${variantLabel(variant)}</h3><p>${share}</p>
     ${picture(HEIGHT, `Buffer lifetimes in ${variant.phase}. ${share}`, boxes, ["dispatch 0", `dispatch ${schedule.length - 1}`])}
-    <details><summary>The largest buffers in ${variant.phase}</summary><ul>${largest.map((life) => html`<li>${life.name}: ${described(life)}</li>`)}</ul></details>`;
+    <details><summary>The largest buffers in ${variant.phase}</summary>
+    <ul>${largest.map((life) => html`<li>${life.name}: ${described(life)}</li>`)}</ul></details>`;
 }
 
 /** What the compiler made of the plan. */

@@ -115,7 +115,8 @@ function variantLines(
   const entry = (kind: string) => (own: ManifestEntry) =>
     `${kind} ${quote(own.name)}: ${own.dtype}${formatShape(own.shape)} at ${placeOf(own)}`;
   const step = ({ kernel, block, buffers }: Step): string =>
-    `${block ? `${block}: ` : ""}${names.get(kernel)} #${kernel.slice(0, 8)} (${buffers.map((buffer) => ("slot" in buffer ? `slot ${buffer.slot}` : placeOf(buffer))).join(", ")})`;
+    `${block ? `${block}: ` : ""}${names.get(kernel)} #${kernel.slice(0, 8)} ` +
+    `(${buffers.map((buffer) => ("slot" in buffer ? `slot ${buffer.slot}` : placeOf(buffer))).join(", ")})`;
   const host = ({ kind, ...rest }: { kind: string }): string => `host: ${kind}${attrsText(rest)}`;
   return [
     `variant ${phase}${bounds.join("")}`,

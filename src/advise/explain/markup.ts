@@ -97,7 +97,8 @@ export function page(title: string, body: Markup): string {
   <meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
   <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
   <title>${title}</title>
-  <style>:root { color-scheme: light dark; } body { font: 15px/1.5 system-ui, sans-serif; max-width: 960px; margin: 2rem auto; padding: 0 1rem; }${STYLE}</style>
+  <style>:root { color-scheme: light dark; }
+  body { font: 15px/1.5 system-ui, sans-serif; max-width: 960px; margin: 2rem auto; padding: 0 1rem; }${STYLE}</style>
 </head>
 <body>
   <main class="explanation"><h1>${title}</h1>${body}</main>

@@ -87,7 +87,8 @@ export function projectorTower(
   if (type !== family.projectorType)
     throw new PlanrunError(
       "model_unsupported",
-      `${name} ${typeof type === "string" ? `is a projector of the type ${quote(type)}` : "is no projector"}, and this model needs ${quote(family.projectorType)}`,
+      `${name} ${typeof type === "string" ? `is a projector of the type ${quote(type)}` : "is no projector"}, ` +
+        `and this model needs ${quote(family.projectorType)}`,
     );
   const clip = parseWith(clipSchema, section(metadata, "clip.vision."), `${name}, clip.vision`);
   const own = family.fromGguf(clip, text);
